@@ -1,0 +1,1 @@
+"""The operator that turns a PDDeployment into pods."""

@@ -1,0 +1,1 @@
+"""What runs inside pdserve pods: the cache, its transfer, the engine and the router."""

@@ -1,0 +1,79 @@
+"""What the operator tells a pod, as JSON in one environment variable."""
+
+from typing import Literal
+
+from pdserve_runtime.contract.base import Message
+
+CONFIG_ENV = "PDSERVE_CONFIG"
+POD_IP_ENV = "POD_IP"  # the address that peers pull KV from
+CPU_REQUEST_ENV = "PDSERVE_CPU_REQUEST"  # whole cores; sets the engine's default thread count
+
+SUPERVISOR_COMMAND = ("python", "-m", "pdserve_runtime.supervisor")
+ROUTER_COMMAND = ("python", "-m", "pdserve_runtime.router")
+
+HTTP_PORT = 8000
+HTTP_PORT_NAME = "http"
+TRANSFER_PORT = 8001
+
+# How long /readyz waits for a starting pod before it says 503. A probe's timeout must exceed it.
+READY_HOLD_SECONDS = 2
+
+Role = Literal["prefill", "decode"]
+Device = Literal["cpu", "gpu"]
+CacheDtype = Literal["auto", "bfloat16", "block_wise_fp8"]
+
+
+class ModelSource(Message):
+    name: str  # a hub id, or an absolute path
+    revision: str | None = None
+    served_name: str
+    max_length: int | None = None  # None: the model's own limit
+
+
+class CacheSettings(Message):
+    dtype: CacheDtype = "auto"
+    block_size: int = 16
+    size_bytes: int | None = None  # None: what is left after weights and activations
+
+
+class SpeculativeSettings(Message):
+    method: Literal["mtp"]
+    model: str | None = None  # None: the MTP weights are in the main checkpoint
+
+
+class PodConfig(Message):
+    """One prefill or decode pod."""
+
+    role: Role
+    revision: str
+    model: ModelSource
+    device: Device
+    max_sequences: int = 32
+    cache: CacheSettings = CacheSettings()
+    speculative: SpeculativeSettings | None = None
+    startup_timeout_seconds: float = 1800
+    # "container" reads the cgroup, which also sees limits that admission added. None: no limit.
+    memory_limit: Literal["container"] | int | None = "container"
+    host: str = ""  # every address, of both families
+    port: int = HTTP_PORT
+    transfer_port: int = TRANSFER_PORT  # 0: any free port
+
+
+class ServiceDiscovery(Message):
+    """Follow the EndpointSlices of these Services, at the port named HTTP_PORT_NAME."""
+
+    namespace: str
+    services: list[str]
+
+
+class StaticDiscovery(Message):
+    """A fixed list of `host:port`, for running with no cluster."""
+
+    addresses: list[str]
+
+
+class RouterConfig(Message):
+    served_name: str
+    discovery: ServiceDiscovery | StaticDiscovery
+    host: str = ""
+    port: int = HTTP_PORT

@@ -1,0 +1,70 @@
+"""What a model pod says about itself: `GET /status`, and its termination message."""
+
+import re
+from typing import Literal, Self
+
+from pdserve_runtime.contract.base import Message
+from pdserve_runtime.contract.config import Role
+
+# The longest that `GET /status?after=VERSION&wait=SECONDS` waits for another version.
+MAX_STATUS_WAIT_SECONDS = 30
+
+Phase = Literal["Starting", "Ready", "Recovering", "Stopping", "Failed"]
+
+
+class Failure(Message):
+    reason: str  # one CamelCase word, fit for a condition
+    message: str
+
+    def termination_message(self) -> str:
+        return f"{self.reason}: {self.message}"
+
+    @classmethod
+    def from_termination_message(cls, text: str) -> Self | None:
+        found = re.fullmatch(r"([A-Z][A-Za-z0-9]{1,63}): (.+)", text.strip(), re.DOTALL)
+        return cls(reason=found[1], message=found[2]) if found else None
+
+
+class TensorCounts(Message):
+    main: int
+    mtp: int
+    scale: int
+
+
+class CacheStatus(Message):
+    incarnation: str  # new at each start of the cache owner
+    fingerprint: str  # equal where KV bytes mean the same
+    dtype: str
+    tensors: TensorCounts
+    bytes: int
+    block_size: int
+    blocks: int
+    free_blocks: int
+    leased_blocks: int
+    transport: str
+
+
+class Counters(Message):
+    """Totals since the container started."""
+
+    prompt_tokens_computed: int = 0
+    prompt_tokens_pulled: int = 0
+    generated_tokens: int = 0
+    leases_granted: int = 0
+    leases_expired: int = 0
+    pulls_done: int = 0
+    pulls_failed: int = 0  # each is followed by a local prefill
+    bytes_pulled: int = 0
+    engine_restarts: int = 0
+
+
+class PodStatus(Message):
+    # Opaque. It changes with phase, stage or cache readiness, and never repeats after a restart.
+    version: str
+    role: Role
+    revision: str
+    phase: Phase
+    stage: str  # what the pod is waiting for, in words
+    cause: Failure | None = None
+    cache: CacheStatus | None = None  # set exactly while the cache is ready
+    counters: Counters = Counters()

@@ -1,0 +1,100 @@
+"""Tiny random checkpoints in the Hugging Face layout, which load in milliseconds."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SPECIAL_TOKENS = ["<|im_start|>", "<|im_end|>"]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TINY_LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 258,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "hidden_act": "silu",
+    "tie_word_embeddings": False,
+    "eos_token_id": 257,
+}
+
+
+def write_checkpoint(folder: Path, *, seed=0, mtp=False, **overrides) -> Path:
+    """A byte-level Llama with random weights. `overrides` replace keys of config.json."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config = TINY_LLAMA | overrides
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(_weights(config, seed, mtp), folder / "model.safetensors", {"format": "pt"})
+    _write_tokenizer(folder)
+    for path in folder.iterdir():
+        path.chmod(0o644)  # pods read them as another user
+    return folder
+
+
+def _weights(config, seed, mtp):
+    rng = np.random.default_rng(seed)
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    head_dim = config.get("head_dim") or hidden // config["num_attention_heads"]
+    query, kv = (head_dim * config[k] for k in ("num_attention_heads", "num_key_value_heads"))
+
+    def matrix(rows, columns):
+        return (rng.standard_normal((rows, columns)) * 1.5 / columns**0.5).astype(np.float32)
+
+    def norm():
+        return rng.uniform(0.5, 1.5, hidden).astype(np.float32)
+
+    def layer(prefix):
+        return {
+            f"{prefix}.input_layernorm.weight": norm(),
+            f"{prefix}.self_attn.q_proj.weight": matrix(query, hidden),
+            f"{prefix}.self_attn.k_proj.weight": matrix(kv, hidden),
+            f"{prefix}.self_attn.v_proj.weight": matrix(kv, hidden),
+            f"{prefix}.self_attn.o_proj.weight": matrix(hidden, query),
+            f"{prefix}.post_attention_layernorm.weight": norm(),
+            f"{prefix}.mlp.gate_proj.weight": matrix(inner, hidden),
+            f"{prefix}.mlp.up_proj.weight": matrix(inner, hidden),
+            f"{prefix}.mlp.down_proj.weight": matrix(hidden, inner),
+        }
+
+    weights = {
+        "model.embed_tokens.weight": matrix(config["vocab_size"], hidden) * 4,
+        "model.norm.weight": norm(),
+        "lm_head.weight": matrix(config["vocab_size"], hidden) * 2,
+    }
+    # A special token never scores highest, so greedy answers run to max_tokens.
+    weights["lm_head.weight"][256:] = 0
+    for index in range(config["num_hidden_layers"]):
+        weights |= layer(f"model.layers.{index}")
+    if mtp:
+        prefix = "model.mtp_layers.0"
+        weights |= layer(prefix)
+        weights[f"{prefix}.input_proj.weight"] = matrix(hidden, 2 * hidden)
+        for name in ("token_layernorm", "hidden_layernorm", "final_layernorm"):
+            weights[f"{prefix}.{name}.weight"] = norm()
+    return weights
+
+
+def _write_tokenizer(folder):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|im_end|>",
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
