@@ -1,0 +1,67 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "pdserve.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "pdserve.labels" . | nindent 4 }}
+spec:
+  # There is no leader election, so two operators must never overlap.
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels: {{- include "pdserve.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "pdserve.labels" . | nindent 8 }}
+      {{- with .Values.operator.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "pdserve.name" . }}
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile:
+          type: RuntimeDefault
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      {{- with .Values.operator.tolerations }}
+      tolerations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.operator.nodeSelector }}
+      nodeSelector: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.operator.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      containers:
+        - name: operator
+          image: {{ include "pdserve.image" (list . "operator") | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [operator]
+          env:
+            - name: PDSERVE_DEFAULTS
+              value: {{ include "pdserve.defaults" . | fromYaml | toJson | quote }}
+          ports:
+            - name: health
+              containerPort: 8080
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 1
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources: {{- toYaml .Values.operator.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]

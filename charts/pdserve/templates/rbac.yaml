@@ -1,0 +1,63 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "pdserve.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "pdserve.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "pdserve.name" . }}
+  labels: {{- include "pdserve.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [pdserve.dev]
+    resources: [pddeployments]
+    verbs: [get, list, watch]
+  - apiGroups: [pdserve.dev]
+    resources: [pddeployments/status]
+    verbs: [patch]
+  # Some clusters ask for this before an owner reference may set blockOwnerDeletion.
+  - apiGroups: [pdserve.dev]
+    resources: [pddeployments/finalizers]
+    verbs: [update]
+  - apiGroups: [apps]
+    resources: [replicasets]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [apps]
+    resources: [replicasets/scale]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  # Readiness gates.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [services, serviceaccounts]
+    verbs: [get, list, watch, create, patch]
+  # Each router's Role. Without `escalate` or `bind`, the operator can grant only what it holds.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [roles, rolebindings]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ include "pdserve.name" . }}
+  labels: {{- include "pdserve.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ include "pdserve.name" . }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "pdserve.name" . }}
+    namespace: {{ .Release.Namespace }}

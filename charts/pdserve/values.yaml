@@ -1,0 +1,48 @@
+image:
+  # No image is published. Build the three from the Dockerfile, and name where you pushed them.
+  registry: localhost/pdserve
+  pullPolicy: IfNotPresent
+  # Names of Secrets, for every pod. Each must exist in the release's namespace
+  # and in every namespace that holds a PDDeployment.
+  pullSecrets: []
+  # The tag defaults to the chart's appVersion. A digest (sha256:...) wins over it.
+  operator: # also runs the routers
+    repository: operator
+    tag: ""
+    digest: ""
+  runtime: # model pods with gpus: 0
+    repository: runtime
+    tag: ""
+    digest: ""
+  runtimeGpu:
+    repository: runtime-gpu
+    tag: ""
+    digest: ""
+
+modelCache:
+  # A volume source whose root is a Hugging Face hub cache, for pods whose model is a Hub id.
+  # A claim must exist in every namespace that holds such a PDDeployment. For example:
+  #   persistentVolumeClaim: {claimName: model-cache}
+  volume: {}
+  # Never call the Hub, and mount the cache read-only.
+  offline: false
+
+# Defaults for prefill and decode pods. A role's podTemplate is merged over them.
+modelPods:
+  tolerations: []
+  nodeSelector: {}
+  priorityClassName: ""
+  runtimeClassName: ""
+
+operator:
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  tolerations: []
+  nodeSelector: {}
+  priorityClassName: ""
+  podAnnotations: {}
+
+crds:
+  # Turn off to apply crds/ yourself. Uninstalling never removes the CRD.
+  install: true

@@ -1,0 +1,21 @@
+# A small chat model on CPU: one pod computes each prompt, and another generates the answer.
+apiVersion: pdserve.dev/v1alpha1
+kind: PDDeployment
+metadata:
+  name: chat
+spec:
+  model:
+    name: HuggingFaceTB/SmolLM2-135M-Instruct
+  cache:
+    dtype: block_wise_fp8
+    size: 256Mi
+  prefill:
+    replicas: 1
+    gpus: 0
+    resources:
+      requests: {cpu: 250m, memory: 1536Mi}
+  decode:
+    replicas: 1
+    gpus: 0
+    resources:
+      requests: {cpu: 250m, memory: 1536Mi}

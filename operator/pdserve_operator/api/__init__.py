@@ -1,0 +1,18 @@
+"""The PDDeployment resource as pydantic models, from which the CRD is generated."""
+
+from pdserve_operator.api.base import describe_errors
+from pdserve_operator.api.defaults import Defaults
+from pdserve_operator.api.resource import PDDeployment
+from pdserve_operator.api.spec import RoleSpec, Spec
+from pdserve_operator.api.status import Condition, RoleStatus, Status
+
+__all__ = [
+    "Condition",
+    "Defaults",
+    "PDDeployment",
+    "RoleSpec",
+    "RoleStatus",
+    "Spec",
+    "Status",
+    "describe_errors",
+]

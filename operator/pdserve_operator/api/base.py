@@ -1,0 +1,74 @@
+"""What makes a model accept and refuse the same input as the API server."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic.alias_generators import to_camel
+from pydantic_core import PydanticCustomError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """A check across fields, stated twice: in CEL for the API server, in Python for files."""
+
+    field: str  # the one to blame, as a path from the model that holds the rule
+    message: str
+    cel: str
+    holds: Callable[[Any], bool]
+
+
+def _add_cel_rules(schema: dict[str, Any], model: "type[ApiModel]") -> None:
+    if model.rules:
+        schema["x-kubernetes-validations"] = [
+            {"rule": rule.cel, "message": rule.message, "fieldPath": f".{rule.field}"}
+            for rule in model.rules
+        ]
+
+
+class ApiModel(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        serialize_by_alias=True,
+        extra="forbid",
+        strict=True,
+        frozen=True,
+        json_schema_extra=_add_cel_rules,
+        use_attribute_docstrings=True,  # they become the text of `kubectl explain`
+    )
+
+    rules: ClassVar[tuple[Rule, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_unset(cls, data: object) -> object:
+        if isinstance(data, dict):
+            return {key: value for key, value in data.items() if value is not None}
+        return data
+
+    @model_validator(mode="after")
+    def _check_rules(self) -> Self:
+        for rule in self.rules:
+            if not rule.holds(self):
+                context = {"message": rule.message, "field": rule.field}
+                raise PydanticCustomError("rule", "{message}", context)
+        return self
+
+
+def describe_errors(error: ValidationError) -> list[str]:
+    """One `path.of.field: what is wrong` for each error."""
+    lines = []
+    for found in error.errors():
+        path = [str(part) for part in found["loc"]]
+        message = found["msg"].removeprefix("Value error, ")
+        if found["type"] == "rule":
+            path.append(found["ctx"]["field"])
+        elif found["type"] == "extra_forbidden":
+            message = "unknown field"
+        elif found["type"] == "model_type":
+            message = f"must be a mapping, not {found['input']!r}"
+        elif not isinstance(found["input"], dict | list):
+            message += f" (got {found['input']!r})"
+        lines.append(f"{'.'.join(path)}: {message}" if path else message)
+    return lines

@@ -1,0 +1,103 @@
+"""The CustomResourceDefinition, generated from the models."""
+
+from pydantic import BaseModel
+
+from pdserve_operator.api import names
+from pdserve_operator.api.resource import NAME_RULE, PDDeployment
+from pdserve_operator.api.spec import Spec
+from pdserve_operator.api.status import Status
+from pdserve_operator.objects import Object
+
+_COLUMNS = [
+    {
+        "name": "Ready",
+        "type": "string",
+        "jsonPath": '.status.conditions[?(@.type=="Ready")].status',
+    },
+    {"name": "Prefill", "type": "string", "jsonPath": ".status.prefill.summary"},
+    {"name": "Decode", "type": "string", "jsonPath": ".status.decode.summary"},
+    {"name": "Router", "type": "string", "jsonPath": ".status.router.summary", "priority": 1},
+    {"name": "Model", "type": "string", "jsonPath": ".spec.model.name", "priority": 1},
+    {"name": "Revision", "type": "string", "jsonPath": ".status.revision", "priority": 1},
+    {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+    {"name": "Reason", "type": "string", "jsonPath": ".status.reason"},
+    {"name": "Message", "type": "string", "jsonPath": ".status.message"},
+]
+
+
+def custom_resource_definition() -> Object:
+    name_rule = (
+        f"size(self.metadata.name) <= {names.SERVICE_NAME_LENGTH}"
+        f" && self.metadata.name.matches('{names.SERVICE_NAME_PATTERN}')"
+    )
+    schema = {
+        "description": PDDeployment.__doc__,
+        "type": "object",
+        "required": ["spec"],
+        "x-kubernetes-validations": [{"rule": name_rule, "message": f"metadata.name {NAME_RULE}"}],
+        "properties": {
+            "apiVersion": {"type": "string"},
+            "kind": {"type": "string"},
+            "metadata": {"type": "object"},
+            "spec": {"description": "What to serve, and on what.", **_schema_of(Spec)},
+            "status": {"description": "What the operator observes.", **_schema_of(Status)},
+        },
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{names.PLURAL}.{names.GROUP}"},
+        "spec": {
+            "group": names.GROUP,
+            "scope": "Namespaced",
+            "names": {
+                "kind": names.KIND,
+                "plural": names.PLURAL,
+                "singular": names.KIND.lower(),
+                "shortNames": ["pd"],
+            },
+            "versions": [
+                {
+                    "name": names.VERSION,
+                    "served": True,
+                    "storage": True,
+                    "subresources": {"status": {}},
+                    "additionalPrinterColumns": _COLUMNS,
+                    "schema": {"openAPIV3Schema": schema},
+                }
+            ],
+        },
+    }
+
+
+def _schema_of(model: type[BaseModel]) -> Object:
+    schema = model.model_json_schema()
+    return _structural(schema, schema.pop("$defs"))
+
+
+def _structural(node: Object, definitions: Object) -> Object:
+    """Rewrite JSON Schema into the subset that the API server accepts."""
+    node = {key: value for key, value in node.items() if key != "title" and value is not None}
+    if "anyOf" in node:
+        (only,) = (option for option in node.pop("anyOf") if option != {"type": "null"})
+        return _structural(only | node, definitions)
+    if "$ref" in node:
+        target = definitions[node.pop("$ref").rpartition("/")[2]]
+        if "default" in node:
+            node["default"] = {}  # the API server then fills in the defaults of each field
+        return _structural(target | node, definitions)
+
+    if "const" in node:
+        node["enum"] = [node.pop("const")]
+    if "items" in node:
+        node["items"] = _structural(node["items"], definitions)
+    if "properties" in node:
+        node["properties"] = {
+            name: _structural(field, definitions) for name, field in node["properties"].items()
+        }
+    values = node.pop("additionalProperties", False)
+    if values is True:
+        node["x-kubernetes-preserve-unknown-fields"] = True
+    elif values:
+        node["additionalProperties"] = _structural(values, definitions)
+    return dict(sorted(node.items(), key=lambda item: item[0] == "properties"))

@@ -1,0 +1,29 @@
+"""What the chart decides for every PDDeployment."""
+
+from importlib.metadata import version
+from typing import Any, Literal
+
+from pydantic import ConfigDict
+
+from pdserve_operator.api.base import ApiModel
+
+
+def _local_image(repository: str) -> str:
+    return f"localhost/pdserve/{repository}:{version('pdserve')}"
+
+
+class Defaults(ApiModel):
+    # ReplicaSets store this, so an older operator may read what a newer one wrote.
+    model_config = ConfigDict(extra="ignore")
+
+    router_image: str = _local_image("operator")
+    runtime_image: str = _local_image("runtime")
+    runtime_gpu_image: str = _local_image("runtime-gpu")
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] = "IfNotPresent"
+    image_pull_secrets: list[str] = []
+    model_cache_volume: dict[str, Any] = {}
+    model_cache_offline: bool = False
+    tolerations: list[dict[str, Any]] = []
+    node_selector: dict[str, str] = {}
+    priority_class_name: str = ""
+    runtime_class_name: str = ""

@@ -1,0 +1,37 @@
+"""Kubernetes quantities, such as 500m or 2Gi."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, WithJsonSchema
+
+_NUMBER = r"([0-9]+(\.[0-9]*)?|\.[0-9]+)"
+_WHOLE_UNITS = r"k|[MGTPE]|[KMGTPE]i|[eE][0-9]{1,2}"
+
+
+def _quantity(units: str, example: str) -> tuple[BeforeValidator, WithJsonSchema]:
+    pattern = f"^{_NUMBER}({units})?$"
+
+    def to_text(value: object) -> str:
+        # A CRD's schema has no type for "number or string", so 0.5 needs its quotes.
+        if type(value) not in (int, str) or not re.fullmatch(pattern, str(value)):
+            raise ValueError(f"must be a whole number or a string such as {example}")
+        return str(value)
+
+    schema: dict[str, Any] = {"x-kubernetes-int-or-string": True, "pattern": pattern, "minimum": 0}
+    return BeforeValidator(to_text), WithJsonSchema(schema)
+
+
+_any_check, _any_schema = _quantity(f"m|{_WHOLE_UNITS}", '"500m", "0.5" or "2Gi"')
+Quantity = Annotated[str, _any_check, _any_schema]
+
+# No "m": 512m is half a byte, and always a slip for 512M.
+_bytes_check, _bytes_schema = _quantity(_WHOLE_UNITS, '"512Mi" or "2G"')
+ByteQuantity = Annotated[str, _bytes_check, _bytes_schema]
+
+
+def to_bytes(quantity: str) -> int:
+    # Importing the client takes half a second, which most runs of the CLI can do without.
+    from kubernetes.utils.quantity import parse_quantity
+
+    return int(parse_quantity(quantity))  # type: ignore[no-untyped-call]

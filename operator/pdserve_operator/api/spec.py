@@ -1,0 +1,187 @@
+"""What the user asks for.
+
+Hashes leave out every field that is at its default, so a new field rolls no pod.
+For the same reason, a default must never change.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from pdserve_operator.api.base import ApiModel, Rule
+from pdserve_operator.api.names import GPU_RESOURCE, MODEL_MOUNT, PodRole
+from pdserve_operator.api.quantity import ByteQuantity, Quantity
+from pdserve_runtime.contract import CacheDtype, Device, Role
+
+Text = Annotated[str, Field(min_length=1, max_length=1024)]
+Replicas = Annotated[int, Field(ge=0, le=10_000)]
+
+
+class SecretKey(ApiModel):
+    name: Text
+    """The name of a Secret in the same namespace."""
+    key: Text = "token"
+    """The key that holds the value."""
+
+
+class ModelSpec(ApiModel):
+    name: Text
+    """A Hugging Face Hub id, or an absolute path, which makes no outside call."""
+    revision: Text | None = None
+    """A branch, tag or commit on the Hub. Name a commit so that every pod loads the same."""
+    served_name: Text | None = None
+    """What clients send as `model`; by default `name`. Keeps a stable name as weights change."""
+    max_length: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens in a prompt and its answer together; by default the model's own limit."""
+    token_secret: SecretKey | None = None
+    """Where to find the Hub token for a gated or private model."""
+    volume: dict[str, Any] | None = None
+    """Any volume source, such as `persistentVolumeClaim`, mounted read-only at /models."""
+
+    rules = (
+        Rule(
+            field="revision",
+            message="a revision applies to a Hub id, but model.name is a path",
+            cel="!has(self.revision) || !self.name.startsWith('/')",
+            holds=lambda model: model.revision is None or model.is_on_hub,
+        ),
+        Rule(
+            field="name",
+            message=f"must be {MODEL_MOUNT} or a path under it, where model.volume is mounted",
+            cel=f"!has(self.volume) || (self.name + '/').startsWith('{MODEL_MOUNT}/')",
+            holds=lambda model: (
+                model.volume is None or f"{model.name}/".startswith(f"{MODEL_MOUNT}/")
+            ),
+        ),
+    )
+
+    @property
+    def is_on_hub(self) -> bool:
+        return not self.name.startswith("/")
+
+
+class Resources(ApiModel):
+    requests: dict[str, Quantity] = {}
+    """What the scheduler reserves, by resource name."""
+    limits: dict[str, Quantity] = {}
+    """The most that the container may use, by resource name."""
+
+
+class TemplateMetadata(ApiModel):
+    labels: dict[str, str] = {}
+    """Labels to add to each pod."""
+    annotations: dict[str, str] = {}
+    """Annotations to add to each pod."""
+
+
+class PodTemplate(ApiModel):
+    metadata: TemplateMetadata = TemplateMetadata()
+    """Labels and annotations for each pod."""
+    spec: dict[str, Any] = {}
+    """Part of a pod's spec. The container is `runtime` in a model pod, `router` in a router."""
+
+
+class RoleSpec(ApiModel):
+    replicas: Replicas = 1
+    """The number of pods."""
+    gpus: Annotated[int, Field(ge=0)] = 1
+    """The nvidia.com/gpu request and limit of each pod. 0 runs on CPU."""
+    resources: Resources = Resources()
+    """Requests and limits of the `runtime` container, GPUs aside."""
+    max_sequences: Annotated[int, Field(ge=1)] = 32
+    """The most requests that one pod works on at a time."""
+    args: list[str] = []
+    """Extra flags for the engine, such as ["--threads", "4"]."""
+    pod_template: PodTemplate = PodTemplate()
+    """A strategic merge over the generated pod. It cannot remove our labels, gates or probes."""
+
+    rules = (
+        Rule(
+            field="resources",
+            message=f"set gpus instead of {GPU_RESOURCE}",
+            cel=f"!('{GPU_RESOURCE}' in self.resources.requests)"
+            f" && !('{GPU_RESOURCE}' in self.resources.limits)",
+            holds=lambda role: GPU_RESOURCE not in role.resources.requests | role.resources.limits,
+        ),
+    )
+
+    @property
+    def device(self) -> Device:
+        return "gpu" if self.gpus else "cpu"
+
+
+class CacheSpec(ApiModel):
+    dtype: CacheDtype = "auto"
+    """How K and V are stored. `auto` is the compute type."""
+    block_size: Annotated[int, Field(ge=1, le=1024)] = 16
+    """Tokens per block."""
+    size: ByteQuantity | None = None
+    """Bytes per pod, such as 8Gi; by default what the weights and activations leave free."""
+
+
+class TransferSpec(ApiModel):
+    backend: Literal["zmq"] | None = None
+    """What carries KV from prefill to decode; by default the engine's own choice, zmq."""
+
+
+class ServiceSpec(ApiModel):
+    type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
+    """The type of the Service."""
+    annotations: dict[str, str] = {}
+    """Annotations for the Service."""
+
+
+class RouterSpec(ApiModel):
+    replicas: Replicas = 1
+    """The number of pods."""
+    resources: Resources = Resources()
+    """Requests and limits of the `router` container; by default a request of 50m and 128Mi."""
+    pod_template: PodTemplate = PodTemplate()
+    """A strategic merge over the generated pod. It cannot remove our labels or probes."""
+    service: ServiceSpec = ServiceSpec()
+    """The Service that clients call. It has the resource's name, and port 8000."""
+
+
+class RolloutSpec(ApiModel):
+    restarted_at: Text | None = None
+    """Any text, usually a time. A change rolls every pod onto the chart's current defaults."""
+
+
+def _one_gpu_at_most(role: Role) -> Rule:
+    return Rule(
+        field=f"{role}.gpus",
+        message="the builtin engine uses at most 1 GPU per pod",
+        cel=f"self.engine != 'builtin' || self.{role}.gpus <= 1",
+        holds=lambda spec: spec.engine != "builtin" or spec.role(role).gpus <= 1,
+    )
+
+
+class Spec(ApiModel):
+    model: ModelSpec
+    """The weights to serve."""
+    engine: Literal["builtin"] = "builtin"
+    """What runs the model."""
+    image: Text | None = None
+    """The image of the model pods; by default the chart's CPU or GPU runtime image."""
+    prefill: RoleSpec = RoleSpec()
+    """The pods that compute prompts. With no replicas, decode pods do their own prefill."""
+    decode: RoleSpec = RoleSpec()
+    """The pods that generate tokens."""
+    cache: CacheSpec = CacheSpec()
+    """The KV cache of each model pod."""
+    transfer: TransferSpec = TransferSpec()
+    """How KV moves between pods."""
+    router: RouterSpec = RouterSpec()
+    """The OpenAI endpoint, which pairs a prefill and a decode pod for each request."""
+    startup_timeout_seconds: Annotated[int, Field(ge=1)] = 1800
+    """How long a model pod may take to turn ready, download included, before it fails."""
+    rollout: RolloutSpec = RolloutSpec()
+    """When pods are replaced."""
+
+    rules = (_one_gpu_at_most("prefill"), _one_gpu_at_most("decode"))
+
+    def role(self, role: Role) -> RoleSpec:
+        return self.prefill if role == "prefill" else self.decode
+
+    def replicas(self, role: PodRole) -> int:
+        return self.router.replicas if role == "router" else self.role(role).replicas

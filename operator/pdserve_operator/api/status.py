@@ -1,0 +1,61 @@
+"""What the operator reports. It is derived from the children, and never read back as state."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from pdserve_operator.api.base import ApiModel
+
+
+class _Report(ApiModel):
+    model_config = ConfigDict(validate_by_name=True)
+
+
+class Condition(_Report):
+    type: str
+    """Ready, Progressing or Degraded."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether the condition holds."""
+    reason: str
+    """Why, in one word."""
+    message: str
+    """Why, in full."""
+    observed_generation: int
+    """The generation of the spec that this condition describes."""
+    last_transition_time: Annotated[str, Field(json_schema_extra={"format": "date-time"})]
+    """When `status` last changed."""
+
+
+class RoleStatus(_Report):
+    replicas: int
+    """Pods that exist, old ones included."""
+    ready_replicas: int
+    """Pods that are Ready, old ones included."""
+    updated_replicas: int
+    """Pods that match the current spec."""
+    summary: str
+    """Ready pods over wanted pods."""
+
+
+class Status(_Report):
+    observed_generation: int | None = None
+    """The generation of the spec that this status describes."""
+    reason: str | None = None
+    """The one thing most worth knowing, in a word: a failure if there is one."""
+    message: str | None = None
+    """The same in one short line. The conditions hold the full text."""
+    revision: str | None = None
+    """The pdserve.dev/revision label of pods that match the current spec."""
+    pending_defaults: list[str] | None = None
+    """Chart defaults that changed since this revision began. rollout.restartedAt takes them up."""
+    prefill: RoleStatus | None = None
+    """The prefill pods."""
+    decode: RoleStatus | None = None
+    """The decode pods."""
+    router: RoleStatus | None = None
+    """The router pods."""
+    conditions: list[Condition] | None = Field(
+        default=None,
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    """Ready: it can serve. Progressing: pods differ from the spec. Degraded: something fails."""

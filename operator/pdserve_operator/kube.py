@@ -1,0 +1,147 @@
+"""The API server, in plain JSON. Every request has a deadline."""
+
+import json
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+from typing import Any
+
+import aiohttp
+from kubernetes.aio import config
+from kubernetes.aio.client import ApiClient, Configuration
+from kubernetes.aio.dynamic import DynamicClient
+from kubernetes.aio.dynamic.exceptions import DynamicApiError
+
+from pdserve_operator.api import names
+from pdserve_operator.objects import Object, name_of, uid_of
+
+FIELD_MANAGER = "pdserve"
+REQUEST_TIMEOUT_SECONDS = 15
+
+# Group version and plural by kind. They are fixed, which saves discovery and its cache file.
+RESOURCES = {
+    names.KIND: (names.API_VERSION, names.PLURAL),
+    "ReplicaSet": ("apps/v1", "replicasets"),
+    "Pod": ("v1", "pods"),
+    "Service": ("v1", "services"),
+    "ServiceAccount": ("v1", "serviceaccounts"),
+    "Role": ("rbac.authorization.k8s.io/v1", "roles"),
+    "RoleBinding": ("rbac.authorization.k8s.io/v1", "rolebindings"),
+    "Event": ("v1", "events"),
+}
+
+
+class ApiError(Exception):
+    """A request that failed. `code` is the HTTP status, or None if no answer came."""
+
+    def __init__(self, code: int | None, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class StartError(Exception):
+    """There is no cluster to work on."""
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+class Kube:
+    def __init__(self, client: ApiClient) -> None:
+        self._client: Any = DynamicClient(client)  # type: ignore[no-untyped-call]
+
+    async def get(self, kind: str, namespace: str, name: str) -> Object | None:
+        try:
+            return await self._request("get", _path(kind, namespace, name))
+        except ApiError as error:
+            if error.code == 404:
+                return None
+            raise
+
+    async def find(
+        self, kind: str, namespace: str | None = None, labels: str | None = None
+    ) -> list[Object]:
+        found = await self._request("get", _path(kind, namespace), label_selector=labels)
+        header = {"apiVersion": RESOURCES[kind][0], "kind": kind}  # a list's items come without
+        return [header | item for item in found["items"]]
+
+    async def create(self, obj: Object) -> Object:
+        return await self._request("post", _path(obj["kind"], obj["metadata"]["namespace"]), obj)
+
+    async def apply(self, obj: Object) -> Object:
+        return await self._patch(obj, obj, "apply-patch+yaml", force_conflicts="true")
+
+    async def set_field(self, obj: Object, pointer: str, value: object, part: str = "") -> Object:
+        """Set one field whole, in this very object and not a successor of the same name."""
+        operations = [
+            {"op": "test", "path": "/metadata/uid", "value": uid_of(obj)},
+            {"op": "add", "path": pointer, "value": value},
+        ]
+        return await self._patch(obj, operations, "json-patch+json", part)
+
+    async def set_pod_condition(self, pod: Object, condition: Object) -> Object:
+        """Merge by type, which leaves the kubelet's own conditions alone."""
+        patch = {"metadata": {"uid": uid_of(pod)}, "status": {"conditions": [condition]}}
+        return await self._patch(pod, patch, "strategic-merge-patch+json", "status")
+
+    async def delete(self, obj: Object) -> None:
+        options = {"preconditions": {"uid": uid_of(obj)}, "propagationPolicy": "Background"}
+        await self._request("delete", _path_of(obj), options)
+
+    async def _patch(
+        self, obj: Object, body: object, flavour: str, part: str = "", **options: str
+    ) -> Object:
+        options |= {"content_type": f"application/{flavour}", "field_manager": FIELD_MANAGER}
+        return await self._request("patch", _path_of(obj, part), body, **options)
+
+    async def _request(self, method: str, path: str, body: object = None, **options: Any) -> Object:
+        try:
+            answer: Object = await self._client.request(
+                method,
+                path,
+                body=body,
+                serializer=lambda _, data: data,
+                _request_timeout=REQUEST_TIMEOUT_SECONDS,
+                **options,
+            )
+        except DynamicApiError as error:
+            raise ApiError(error.status, _server_message(error)) from None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            cause = str(error) or f"no answer in {REQUEST_TIMEOUT_SECONDS} s"
+            raise ApiError(None, f"{method.upper()} {path}: {cause}") from error
+        return answer
+
+
+@asynccontextmanager
+async def connect() -> AsyncIterator[Kube]:
+    """Use the pod's service account, or outside a cluster the current kubeconfig context."""
+    settings = Configuration()
+    try:
+        if "KUBERNETES_SERVICE_HOST" in os.environ:
+            config.load_incluster_config(settings)  # type: ignore[no-untyped-call]
+        else:
+            await config.load_kube_config(client_configuration=settings)  # type: ignore[no-untyped-call]
+    except config.ConfigException as error:
+        raise StartError(f"no credentials for a cluster: {error}") from error
+    async with ApiClient(settings) as client:
+        yield Kube(client)
+
+
+def _path(kind: str, namespace: str | None, *rest: str) -> str:
+    group_version, plural = RESOURCES[kind]
+    root = "api" if group_version == "v1" else "apis"
+    scope = ["namespaces", namespace] if namespace else []
+    return "/".join(["", root, group_version, *scope, plural, *filter(None, rest)])
+
+
+def _path_of(obj: Object, part: str = "") -> str:
+    return _path(obj["kind"], obj["metadata"]["namespace"], name_of(obj), part)
+
+
+def _server_message(error: DynamicApiError) -> str:
+    try:
+        return str(json.loads(error.body or "")["message"])
+    except (ValueError, KeyError):
+        return f"{error.status} {error.reason}"

@@ -1,0 +1,46 @@
+"""Kubernetes objects as plain JSON, and the few questions that we ask of any of them."""
+
+import hashlib
+import json
+from typing import Any, NamedTuple
+
+Object = dict[str, Any]
+
+
+class Key(NamedTuple):
+    """Names one PDDeployment."""
+
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+def name_of(obj: Object) -> str:
+    return str(obj["metadata"]["name"])
+
+
+def uid_of(obj: Object) -> str:
+    return str(obj["metadata"]["uid"])
+
+
+def is_terminating(obj: Object) -> bool:
+    return "deletionTimestamp" in obj["metadata"]
+
+
+def controller_uid(obj: Object) -> str | None:
+    owners = obj["metadata"].get("ownerReferences", [])
+    return next((owner["uid"] for owner in owners if owner.get("controller")), None)
+
+
+def condition_of(obj: Object, condition_type: str) -> Object:
+    """The condition of that type, or {} if the object has none."""
+    conditions = obj.get("status", {}).get("conditions", [])
+    return next((found for found in conditions if found["type"] == condition_type), {})
+
+
+def digest(value: object, length: int = 10) -> str:
+    """A hash that ignores key order. Names and labels hold it, so it must never change."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:length]

@@ -1,0 +1,63 @@
+"""A work queue: duplicates merge, one key never runs twice at once, and failures back off."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from pdserve_operator.objects import Key
+
+log = logging.getLogger(__name__)
+
+
+class WorkQueue:
+    def __init__(
+        self,
+        work: Callable[[Key], Awaitable[None]],
+        *,
+        expected: tuple[type[Exception], ...] = (),
+        first_delay: float = 0.2,
+        max_delay: float = 30,
+    ) -> None:
+        """Errors of the `expected` types are logged without a traceback."""
+        self._work = work
+        self._expected = expected
+        self._first_delay = first_delay
+        self._max_delay = max_delay
+        self._line: asyncio.Queue[Key] = asyncio.Queue()
+        self._wanted: set[Key] = set()  # in line, or to get in line when its run ends
+        self._running: set[Key] = set()
+        self._retries: dict[Key, tuple[float, asyncio.TimerHandle]] = {}
+
+    def add(self, key: Key) -> None:
+        if key not in self._wanted:
+            self._wanted.add(key)
+            if key not in self._running:
+                self._line.put_nowait(key)
+
+    async def run(self, workers: int) -> None:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(workers):
+                group.create_task(self._serve())
+
+    async def _serve(self) -> None:
+        while True:
+            key = await self._line.get()
+            self._wanted.remove(key)
+            self._running.add(key)
+            await self._attempt(key)
+            self._running.remove(key)
+            if key in self._wanted:
+                self._line.put_nowait(key)
+
+    async def _attempt(self, key: Key) -> None:
+        delay = self._first_delay
+        if key in self._retries:
+            last_delay, timer = self._retries.pop(key)
+            timer.cancel()
+            delay = min(2 * last_delay, self._max_delay)
+        try:
+            await self._work(key)
+        except Exception as error:
+            surprise = not isinstance(error, self._expected)
+            log.warning("%s: %s; next try in %.1f s", key, error, delay, exc_info=surprise)
+            self._retries[key] = delay, asyncio.get_running_loop().call_later(delay, self.add, key)

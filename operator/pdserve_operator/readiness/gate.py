@@ -1,0 +1,83 @@
+"""What the cache-ready gate should say. No I/O.
+
+Kubernetes keeps a gate True across a container restart. So a True gate names the container and
+the cache incarnation that it vouches for, and holds for those alone.
+"""
+
+from typing import NamedTuple
+
+from pdserve_operator.api.names import CACHE_READY_GATE, RUNTIME_CONTAINER
+from pdserve_operator.objects import Object, condition_of
+from pdserve_runtime.contract import PodStatus
+
+
+class Gate(NamedTuple):
+    ready: bool
+    reason: str
+    message: str
+
+
+class Instance(NamedTuple):
+    """One run of a pod's runtime container."""
+
+    address: str
+    container_id: str
+
+
+class Unreachable(NamedTuple):
+    cause: str
+
+
+def has_gate(pod: Object) -> bool:
+    return {"conditionType": CACHE_READY_GATE} in pod["spec"].get("readinessGates", [])
+
+
+def running_instance(pod: Object) -> Instance | None:
+    status = pod["status"]
+    for container in status.get("containerStatuses", []):
+        running = container["name"] == RUNTIME_CONTAINER and "running" in container["state"]
+        if running and status.get("podIP"):
+            return Instance(status["podIP"], container["containerID"].rpartition("/")[2][:12])
+    return None
+
+
+def current_gate(pod: Object) -> Gate | None:
+    found = condition_of(pod, CACHE_READY_GATE)
+    if not found:
+        return None
+    return Gate(found["status"] == "True", found.get("reason", ""), found.get("message", ""))
+
+
+def wanted_gate(pod: Object, report: PodStatus | Unreachable | None) -> Gate | None:
+    """`report` is the latest from the running instance, or None before the first."""
+    current, instance = current_gate(pod), running_instance(pod)
+    if instance is None:
+        return current and Gate(False, "ContainerNotRunning", "its container is not running")
+    if report is None:
+        return current
+    vouches_for = f"in container {instance.container_id}"
+    if isinstance(report, Unreachable):
+        # If the fault is on the operator's side, closing gates would stop every healthy pod.
+        # The kubelet's probe covers a pod that is really gone.
+        if current and current.ready and current.message.endswith(vouches_for):
+            return current
+        return Gate(False, "Unreachable", f"the operator cannot read its /status: {report.cause}")
+    if report.cache:
+        return Gate(True, "CacheReady", f"incarnation {report.cache.incarnation} {vouches_for}")
+    if report.cause:
+        return Gate(False, report.cause.reason, report.cause.message)
+    return Gate(False, "CacheNotReady", report.stage)
+
+
+def as_condition(gate: Gate, pod: Object, now: str) -> Object:
+    current = current_gate(pod)
+    condition = {
+        "type": CACHE_READY_GATE,
+        "status": str(gate.ready),
+        "reason": gate.reason,
+        "message": gate.message,
+    }
+    # From True to True is a new incarnation, and so a transition as well.
+    if current is None or current.ready or gate.ready:
+        condition["lastTransitionTime"] = now
+    return condition

@@ -1,0 +1,33 @@
+"""From a PDDeployment to the objects that run it. No I/O."""
+
+from pdserve_operator.api import Defaults, PDDeployment
+from pdserve_operator.api.names import POD_ROLES
+from pdserve_operator.objects import Object
+from pdserve_operator.render.config import pod_config
+from pdserve_operator.render.hashes import revision
+from pdserve_operator.render.merge import TemplateError
+from pdserve_operator.render.pinning import pending_defaults, pinned_defaults
+from pdserve_operator.render.replica_sets import replica_set
+from pdserve_operator.render.router import router_access
+from pdserve_operator.render.services import services
+
+__all__ = [
+    "TemplateError",
+    "children",
+    "pending_defaults",
+    "pinned_defaults",
+    "pod_config",
+    "replica_set",
+    "revision",
+    "supporting_objects",
+]
+
+
+def supporting_objects(deployment: PDDeployment) -> list[Object]:
+    """Every child but the ReplicaSets, in the order to apply them. Their names never change."""
+    return [*router_access(deployment), *services(deployment)]
+
+
+def children(deployment: PDDeployment, defaults: Defaults) -> list[Object]:
+    sets = [replica_set(deployment, role, defaults) for role in POD_ROLES]
+    return supporting_objects(deployment) + sets

@@ -1,0 +1,68 @@
+"""What model pods and router pods share. It passes the `restricted` Pod Security level."""
+
+from collections.abc import Sequence
+
+from pdserve_operator.api import Defaults
+from pdserve_operator.objects import Object
+from pdserve_runtime.contract import (
+    CONFIG_ENV,
+    HTTP_PORT,
+    HTTP_PORT_NAME,
+    READY_HOLD_SECONDS,
+    PodConfig,
+    RouterConfig,
+)
+
+SCRATCH = "/tmp"
+
+
+def base_container(
+    *,
+    name: str,
+    image: str,
+    command: Sequence[str],
+    config: PodConfig | RouterConfig,
+    defaults: Defaults,
+) -> Object:
+    # The kubelet expands $(NAME) in a value, and turns $$ into $.
+    config_text = config.model_dump_json().replace("$", "$$")
+    return {
+        "name": name,
+        "image": image,
+        "imagePullPolicy": defaults.image_pull_policy,
+        "command": list(command),
+        "env": [{"name": CONFIG_ENV, "value": config_text}, {"name": "HOME", "value": SCRATCH}],
+        "ports": [{"name": HTTP_PORT_NAME, "containerPort": HTTP_PORT}],
+        "volumeMounts": [{"name": "scratch", "mountPath": SCRATCH}],
+        # No startup probe: it would hold back the readiness probe, and /livez answers early.
+        "readinessProbe": {
+            "httpGet": {"path": "/readyz", "port": HTTP_PORT},
+            "periodSeconds": 1,
+            "timeoutSeconds": READY_HOLD_SECONDS + 1,
+            "failureThreshold": 1,
+        },
+        "livenessProbe": {
+            "httpGet": {"path": "/livez", "port": HTTP_PORT},
+            "periodSeconds": 10,
+            "timeoutSeconds": 5,
+            "failureThreshold": 6,
+        },
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+
+
+def base_pod(container: Object, defaults: Defaults) -> Object:
+    pod: Object = {
+        "containers": [container],
+        "volumes": [{"name": "scratch", "emptyDir": {}}],
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "enableServiceLinks": False,  # a Service named "pdserve" would set PDSERVE_* variables
+    }
+    if defaults.image_pull_secrets:
+        pod["imagePullSecrets"] = [{"name": name} for name in defaults.image_pull_secrets]
+    return pod

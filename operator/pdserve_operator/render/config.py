@@ -1,0 +1,51 @@
+"""The settings that each pod reads from its environment."""
+
+from pdserve_operator.api import PDDeployment
+from pdserve_operator.api.names import MODEL_ROLES
+from pdserve_operator.api.quantity import to_bytes
+from pdserve_operator.render.hashes import revision
+from pdserve_operator.render.metadata import role_name
+from pdserve_runtime.contract import (
+    CacheSettings,
+    ModelSource,
+    PodConfig,
+    Role,
+    RouterConfig,
+    ServiceDiscovery,
+)
+
+
+def pod_config(deployment: PDDeployment, role: Role) -> PodConfig:
+    spec = deployment.spec
+    return PodConfig(
+        role=role,
+        revision=revision(spec),
+        model=ModelSource(
+            name=spec.model.name,
+            revision=spec.model.revision,
+            served_name=_served_name(deployment),
+            max_length=spec.model.max_length,
+        ),
+        device=spec.role(role).device,
+        max_sequences=spec.role(role).max_sequences,
+        cache=CacheSettings(
+            dtype=spec.cache.dtype,
+            block_size=spec.cache.block_size,
+            size_bytes=None if spec.cache.size is None else to_bytes(spec.cache.size),
+        ),
+        startup_timeout_seconds=spec.startup_timeout_seconds,
+    )
+
+
+def router_config(deployment: PDDeployment) -> RouterConfig:
+    return RouterConfig(
+        served_name=_served_name(deployment),
+        discovery=ServiceDiscovery(
+            namespace=deployment.metadata.namespace,
+            services=[role_name(deployment, role) for role in MODEL_ROLES],
+        ),
+    )
+
+
+def _served_name(deployment: PDDeployment) -> str:
+    return deployment.spec.model.served_name or deployment.spec.model.name

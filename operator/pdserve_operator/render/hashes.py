@@ -1,0 +1,51 @@
+"""Which edits replace which pods.
+
+Only what the user set is hashed, and only where it differs from its default. So neither a new
+field, nor a new chart default, nor spelling out a default replaces a pod.
+"""
+
+from pdserve_operator.api import Spec
+from pdserve_operator.api.names import MODEL_ROLES, PodRole
+from pdserve_operator.objects import digest
+
+
+def revision(spec: Spec) -> str:
+    """Covers what prefill and decode must agree on: the KV bytes and the protocol."""
+    return digest(
+        _set_by_user(
+            spec,
+            "engine",
+            "image",
+            "model.name",
+            "model.revision",
+            "model.servedName",
+            "model.maxLength",
+            "model.volume",
+            "cache.dtype",
+            "cache.blockSize",
+            "rollout.restartedAt",
+            # transfer.backend has one legal value, which is also what leaving it out means.
+        )
+        # The device picks the image and the compute type.
+        | {f"{role}.device": spec.role(role).device for role in MODEL_ROLES}
+    )
+
+
+def template_hash(spec: Spec, role: PodRole) -> str:
+    """Covers the revision, and whatever else shapes the pods of one role."""
+    paths = [f"{role}.resources", f"{role}.podTemplate"]
+    if role != "router":
+        paths += [f"{role}.gpus", f"{role}.maxSequences", f"{role}.args"]
+        paths += ["model.tokenSecret", "cache.size", "startupTimeoutSeconds"]
+    return digest(_set_by_user(spec, *paths) | {"revision": revision(spec), "role": role})
+
+
+def _set_by_user(spec: Spec, *paths: str) -> dict[str, object]:
+    changed = spec.model_dump(mode="json", exclude_defaults=True)
+    found = {}
+    for path in paths:
+        parent, _, field = path.rpartition(".")
+        holder = changed.get(parent, {}) if parent else changed
+        if field in holder:
+            found[path] = holder[field]
+    return found

@@ -1,0 +1,66 @@
+"""Kubernetes' strategic merge, for pod specs. The Python client has none."""
+
+from typing import Any
+
+from pdserve_operator.objects import Object
+
+# Lists that merge item by item, and the field that identifies an item. Others are replaced.
+_MERGE_KEYS = {
+    "containers": "name",
+    "initContainers": "name",
+    "env": "name",
+    "volumes": "name",
+    "imagePullSecrets": "name",
+    "volumeMounts": "mountPath",
+    "ports": "containerPort",
+}
+# An item of these has exactly one source, so merging two items would give an invalid one.
+_WHOLE_ITEMS = {"env", "volumes"}
+
+
+class TemplateError(ValueError):
+    """A podTemplate that cannot be merged. The message starts with the field's path."""
+
+
+def strategic_merge(base: Object, patch: Object, path: str) -> Object:
+    """`base` with `patch` laid over it. A null removes a field, as does `$patch: delete`."""
+    directive = patch.get("$patch", "merge")
+    if directive not in ("merge", "replace"):
+        raise TemplateError(f"{path}: `$patch: {directive}` has no meaning here")
+    merged = {} if directive == "replace" else dict(base)
+    for field, value in patch.items():
+        if field == "$patch":
+            continue
+        if value is None or _deletes(value):
+            merged.pop(field, None)
+        else:
+            merged[field] = _merge_field(field, merged.get(field), value, f"{path}.{field}")
+    return merged
+
+
+def _merge_field(field: str, base: Any, patch: Any, path: str) -> Any:
+    if isinstance(base, dict | list) and not isinstance(patch, type(base)):
+        raise TemplateError(f"{path}: must be a {'list' if isinstance(base, list) else 'mapping'}")
+    if isinstance(patch, dict):
+        return strategic_merge(base if isinstance(base, dict) else {}, patch, path)
+    if isinstance(patch, list) and field in _MERGE_KEYS:
+        return _merge_items(field, base or [], patch, path)
+    return patch
+
+
+def _merge_items(field: str, base: list[Object], patch: list[Any], path: str) -> list[Object]:
+    key = _MERGE_KEYS[field]
+    items = {item[key]: item for item in base}
+    for index, item in enumerate(patch):
+        if not isinstance(item, dict) or not isinstance(item.get(key), str | int):
+            raise TemplateError(f"{path}[{index}]: needs a {key}")
+        if _deletes(item):
+            items.pop(item[key], None)
+        else:
+            under = {} if field in _WHOLE_ITEMS else items.get(item[key], {})
+            items[item[key]] = strategic_merge(under, item, f"{path}[{index}]")
+    return list(items.values())
+
+
+def _deletes(value: object) -> bool:
+    return isinstance(value, dict) and value.get("$patch") == "delete"

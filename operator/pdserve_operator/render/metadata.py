@@ -1,0 +1,26 @@
+"""Names and labels of the children."""
+
+from pdserve_operator.api import PDDeployment
+from pdserve_operator.api.names import DEPLOYMENT_LABEL, ROLE_LABEL, SERVICE_NAME_LENGTH, PodRole
+from pdserve_operator.objects import Object, digest
+
+
+def role_name(deployment: PDDeployment, role: PodRole) -> str:
+    """`<name>-<role>`, shortened where that would be too long for a Service."""
+    name = deployment.metadata.name
+    if len(f"{name}-{role}") <= SERVICE_NAME_LENGTH:
+        return f"{name}-{role}"
+    suffix = f"-{digest(name, 6)}-{role}"
+    return name[: SERVICE_NAME_LENGTH - len(suffix)] + suffix
+
+
+def role_labels(deployment: PDDeployment, role: PodRole) -> dict[str, str]:
+    return {DEPLOYMENT_LABEL: deployment.metadata.name, ROLE_LABEL: role}
+
+
+def child_metadata(deployment: PDDeployment, name: str, labels: dict[str, str]) -> Object:
+    return {
+        "name": name,
+        "namespace": deployment.metadata.namespace,
+        "labels": labels | {"app.kubernetes.io/managed-by": "pdserve"},
+    }

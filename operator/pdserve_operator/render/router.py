@@ -1,0 +1,45 @@
+"""The router's pod, and its one right: to follow EndpointSlices in its namespace."""
+
+from pdserve_operator.api import Defaults, PDDeployment
+from pdserve_operator.api.names import ROUTER_CONTAINER
+from pdserve_operator.objects import Object
+from pdserve_operator.render.base_pod import base_container, base_pod
+from pdserve_operator.render.config import router_config
+from pdserve_operator.render.metadata import child_metadata, role_labels, role_name
+from pdserve_runtime.contract import ROUTER_COMMAND
+
+_RBAC = "rbac.authorization.k8s.io"
+
+
+def router_pod(deployment: PDDeployment, defaults: Defaults) -> Object:
+    container = base_container(
+        name=ROUTER_CONTAINER,
+        image=defaults.router_image,
+        command=ROUTER_COMMAND,
+        config=router_config(deployment),
+        defaults=defaults,
+    )
+    resources = deployment.spec.router.resources.model_dump(exclude_defaults=True)
+    container["resources"] = resources or {"requests": {"cpu": "50m", "memory": "128Mi"}}
+    return base_pod(container, defaults) | {"serviceAccountName": role_name(deployment, "router")}
+
+
+def router_access(deployment: PDDeployment) -> list[Object]:
+    name = role_name(deployment, "router")
+
+    def header(api_version: str, kind: str) -> Object:
+        metadata = child_metadata(deployment, name, role_labels(deployment, "router"))
+        return {"apiVersion": api_version, "kind": kind, "metadata": metadata}
+
+    rule = {
+        "apiGroups": ["discovery.k8s.io"],
+        "resources": ["endpointslices"],
+        "verbs": ["list", "watch"],
+    }
+    account = {"kind": "ServiceAccount", "name": name, "namespace": deployment.metadata.namespace}
+    binding = {"roleRef": {"apiGroup": _RBAC, "kind": "Role", "name": name}, "subjects": [account]}
+    return [
+        header("v1", "ServiceAccount"),
+        header(f"{_RBAC}/v1", "Role") | {"rules": [rule]},
+        header(f"{_RBAC}/v1", "RoleBinding") | binding,
+    ]
