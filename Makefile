@@ -1,0 +1,56 @@
+# docs/development.md describes these targets. Each sets up what it needs.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+# Ruff finds only files that end in .py by itself.
+SCRIPTS = $(shell grep -lsE '^.!.*python' hack/* | grep -v '\.py$$')
+CLUSTER = $(PYTHON) hack/cluster
+
+.PHONY: help demo up down setup lint test test-host test-cluster test-gpu bench crds constraints
+.NOTPARALLEL:
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-13s %s\n", $$1, $$2}'
+
+demo: ## Serve a real answer from a real cluster, then clean up
+	@$(PYTHON) hack/demo
+
+up: ## Start the cluster with this checkout installed, or bring it up to date
+	@$(CLUSTER) install
+
+down: ## Remove the cluster
+	@$(CLUSTER) down
+
+setup: ## Make .venv, with the test tools, kubectl and helm
+	@$(PYTHON) hack/setup
+
+test: lint test-host test-cluster ## Lint, then run every test
+
+lint: setup ## Check style, types, import rules and the chart
+	"$(BIN)/ruff" check . $(SCRIPTS)
+	"$(BIN)/ruff" format --check . $(SCRIPTS)
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+	"$(BIN)/helm" lint --strict charts/pdserve --values hack/dev-values.yaml
+
+test-host: setup ## Run the tests that need no cluster
+	"$(BIN)/pytest" tests/unit tests/runtime tests/gpu
+
+test-cluster: setup ## Run the tests that need the cluster
+	$(CLUSTER) with pytest tests/cluster
+
+test-gpu: setup ## Run the tests that need a GPU
+	"$(BIN)/pytest" tests/gpu
+
+bench: setup ## Run the benchmarks
+	"$(BIN)/python" -m benchmarks.transfer
+	"$(BIN)/python" -m benchmarks.attach
+	$(CLUSTER) with python -m benchmarks.readiness
+
+crds: setup ## Regenerate the CRD from the models
+	hack/generate-crds
+
+constraints: ## Pin new dependencies in constraints.txt
+	@$(PYTHON) hack/pin-constraints

@@ -1,0 +1,117 @@
+"""What the two kinds of development cluster have in common."""
+
+import os
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import ClassVar
+
+from pdserve_dev import caching, commands, conda, images, paths
+from pdserve_dev.commands import Command
+from pdserve_dev.errors import uninterrupted
+from pdserve_dev.progress import say, step
+
+BACKEND_FILE = paths.STATE / "backend"
+
+_READY_FILE = paths.STATE / "ready"
+_LOCK_FILE = paths.CACHE / "cluster.lock"
+
+
+class Cluster(ABC):
+    """A user's one development cluster, shared by all their checkouts."""
+
+    backend: ClassVar[str]
+
+    @abstractmethod
+    def load_images(self) -> dict[str, str]:
+        """Build the images, put them on the node, and return their ids by Dockerfile target."""
+
+    @abstractmethod
+    def on_node_network(self, command: Command) -> Command:
+        """Wrap `command` so that it reaches the API server, pod addresses and Service addresses."""
+
+    @abstractmethod
+    def on_api_network(self, command: Command) -> Command:
+        """Wrap `command` so that it reaches the API server."""
+
+    @abstractmethod
+    def _start(self) -> None:
+        """Start from an empty state folder, write the kubeconfig, and wait until pods can run."""
+
+    @abstractmethod
+    def _is_alive(self) -> bool: ...
+
+    @abstractmethod
+    def _stop(self) -> None:
+        """End whatever `_start` began, however far it got."""
+
+    def is_up(self) -> bool:
+        return _READY_FILE.exists() and self._is_alive()
+
+    def up(self) -> bool:
+        """Return whether the cluster had to be started."""
+        conda.link_clients()
+        with caching.locked(_LOCK_FILE):
+            if self.is_up():
+                say("The cluster is already up")
+                return False
+            self._remove("Removing what an interrupted run left behind")
+            try:
+                paths.STATE.mkdir(mode=0o700)
+                BACKEND_FILE.write_text(self.backend)
+                paths.SHARED.mkdir(exist_ok=True)
+                paths.SHARED.chmod(0o755)
+                self._start()
+                _READY_FILE.touch()
+            except BaseException:
+                self._remove("Removing the half-started cluster")
+                raise
+        return True
+
+    def down(self) -> None:
+        with caching.locked(_LOCK_FILE):
+            self._remove("Removing the cluster")
+
+    @contextmanager
+    def running(self, *, keep: bool) -> Iterator[None]:
+        """Have the cluster up for a block. One that was already up is always left up.
+
+        One that starts here is removed if the block fails, and otherwise unless `keep` is set.
+        """
+        started = self.up()
+        succeeded = False
+        try:
+            yield
+            succeeded = True
+        finally:
+            if started and not (keep and succeeded):
+                self.down()
+
+    def environment(self) -> dict[str, str]:
+        # These could point helm at another cluster, whatever the kubeconfig says.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("HELM_KUBE")}
+        return inherited | {
+            "PATH": os.pathsep.join((str(paths.VENV_BIN), *os.get_exec_path())),
+            "KUBECONFIG": str(paths.KUBECONFIG),
+            "KUBECACHEDIR": str(paths.STATE / "kubectl-cache"),
+            "PDSERVE_SHARED_DIR": str(paths.SHARED),
+            "PDSERVE_OPERATOR_IMAGE": images.TAGS["operator"],
+            "PDSERVE_RUNTIME_IMAGE": images.TAGS["runtime"],
+        }
+
+    def kubectl(self, *arguments: str | Path, stdin: str = "", seconds: float = 120) -> str:
+        command = self.on_api_network(["kubectl", *arguments])
+        return commands.output(command, stdin=stdin, seconds=seconds, env=self.environment())
+
+    def helm(self, *arguments: str | Path, seconds: float) -> str:
+        command = self.on_api_network(["helm", *arguments])
+        return commands.output(command, seconds=seconds, env=self.environment())
+
+    def _remove(self, title: str) -> None:
+        if paths.STATE.exists():
+            with uninterrupted(), step(title):
+                _READY_FILE.unlink(missing_ok=True)
+                self._stop()
+                shutil.rmtree(paths.STATE)

@@ -1,0 +1,70 @@
+"""The verbs of hack/cluster."""
+
+from typing import Annotated
+
+import typer
+
+from pdserve_dev import backends, commands, conda, release
+from pdserve_dev.progress import say
+
+app = typer.Typer(
+    help="The development cluster: kind where Docker answers, else private namespaces as root.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_CommandLine = Annotated[list[str], typer.Argument(metavar="CMD...")]
+_PASS_FLAGS_ON = {"allow_interspersed_args": False}
+
+
+@app.command()
+def up() -> None:
+    """Start an empty cluster, unless one is up."""
+    backends.choose().up()
+
+
+@app.command()
+def load() -> None:
+    """Build the operator and runtime images and put them on the node."""
+    backends.running().load_images()
+
+
+@app.command()
+def install() -> None:
+    """Start the cluster, load images and weights, and install or upgrade the chart."""
+    cluster = backends.choose()
+    with cluster.running(keep=True):
+        release.install(cluster)
+    say("pdserve is up. Try: hack/cluster run kubectl apply -f examples/quickstart.yaml")
+
+
+@app.command(context_settings=_PASS_FLAGS_ON)
+def run(command: _CommandLine) -> None:
+    """Run CMD with the cluster's network, KUBECONFIG, kubectl and helm."""
+    cluster = backends.running()
+    conda.link_clients()  # the cluster may have been started from another checkout
+    wrapped = cluster.on_node_network(command)
+    commands.become(wrapped, env=cluster.environment())
+
+
+@app.command("with", context_settings=_PASS_FLAGS_ON)
+def with_(command: _CommandLine) -> None:
+    """Install, run CMD, then remove the cluster unless it was already up."""
+    cluster = backends.choose()
+    with cluster.running(keep=False):
+        release.install(cluster)
+        wrapped = cluster.on_node_network(command)
+        with commands.started(wrapped, env=cluster.environment()) as process:
+            status = process.wait()
+    raise typer.Exit(status if status >= 0 else 128 - status)
+
+
+@app.command()
+def down() -> None:
+    """Remove the cluster. Tools, images and weights stay in the cache."""
+    if cluster := backends.existing():
+        cluster.down()
+    else:
+        say("No cluster is up")

@@ -1,0 +1,118 @@
+"""The cluster as a kind node, for machines with a Docker engine."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import yaml
+
+from pdserve_dev import commands, conda, images, paths
+from pdserve_dev.cluster import Cluster
+from pdserve_dev.commands import Command
+from pdserve_dev.progress import say, step, wait_for
+
+_NAME = "pdserve"
+_NODE = f"{_NAME}-control-plane"
+_NODE_IMAGE = f"kindest/node:v{conda.KUBERNETES_VERSION}"
+
+# For clients on the node's network, where the port that Docker publishes does not exist.
+_NODE_KUBECONFIG = paths.STATE / "kubeconfig-on-node"
+
+
+class KindCluster(Cluster):
+    backend = "kind"
+
+    @staticmethod
+    def obstacle() -> str | None:
+        answers = commands.succeeds(["docker", "version"])
+        return None if answers else "needs a Docker engine (none answers `docker version`)"
+
+    def load_images(self) -> dict[str, str]:
+        ids = {}
+        with images.secret_flags() as secrets:
+            for target, tag in images.TAGS.items():
+                with step(f"Building and loading {tag}"):
+                    commands.show(
+                        ["docker", "build", *secrets, "--target", target, "--tag", tag, paths.REPO],
+                        seconds=1800,
+                        # An attestation would give each build a new id, changed or not.
+                        env={**os.environ, "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"},
+                    )
+                    _kind("load", "docker-image", tag, seconds=900)
+                    ids[target] = _docker("image", "inspect", "--format={{.Id}}", tag)
+        return ids
+
+    def on_api_network(self, command: Command) -> Command:
+        return command
+
+    def on_node_network(self, command: Command) -> Command:
+        if not _engine_shares_this_kernel():
+            say("Docker is rootless or in a VM, so this command reaches only the API server")
+            return command
+        # Routes on the host would need root and change the whole machine. Instead a container
+        # joins the node's network and runs the command on the host's own files, as this user.
+        return [
+            *("docker", "run", "--rm", "--interactive", *(["--tty"] if _on_terminal() else [])),
+            *(f"--network=container:{_NODE}", "--pid=host", "--volume=/:/host:rslave"),
+            "--security-opt=label=disable",
+            *(f"--env={name}" for name in self.environment() if name != "KUBECONFIG"),
+            f"--env=KUBECONFIG={_NODE_KUBECONFIG}",
+            *("--entrypoint=/usr/sbin/chroot", _NODE_IMAGE),
+            *(f"--userspec={os.getuid()}:{os.getgid()}", "/host"),
+            *("/usr/bin/env", f"--chdir={Path.cwd()}", *command),
+        ]
+
+    def _start(self) -> None:
+        self._stop()  # a node outlives a deleted cache folder
+        shared = {"hostPath": str(paths.SHARED), "containerPath": str(paths.SHARED)}
+        config = {
+            "apiVersion": "kind.x-k8s.io/v1alpha4",
+            "kind": "Cluster",
+            "nodes": [{"role": "control-plane", "image": _NODE_IMAGE, "extraMounts": [shared]}],
+        }
+        config_file = paths.STATE / "kind.yaml"
+        config_file.write_text(yaml.safe_dump(config))
+        with step("Starting Kubernetes with kind"):
+            flags = (f"--config={config_file}", f"--kubeconfig={paths.KUBECONFIG}")
+            _kind("create", "cluster", *flags, seconds=900)
+            # kind's own --wait only warns when its time runs out.
+            self.kubectl("wait", "node", _NODE, "--for=condition=Ready", "--timeout=110s")
+            account = ["kubectl", "get", "serviceaccount/default"]
+            wait_for(
+                "the default service account",
+                lambda: commands.succeeds(account, env=self.environment()),
+                seconds=60,
+            )
+        kubeconfig = yaml.safe_load(paths.KUBECONFIG.read_text())
+        kubeconfig["clusters"][0]["cluster"]["server"] = "https://127.0.0.1:6443"
+        _NODE_KUBECONFIG.touch(mode=0o600)
+        _NODE_KUBECONFIG.write_text(yaml.safe_dump(kubeconfig))
+
+    def _is_alive(self) -> bool:
+        return _NODE in _docker("ps", "--format={{.Names}}").split()
+
+    def _stop(self) -> None:
+        _kind("delete", "cluster", f"--kubeconfig={paths.KUBECONFIG}", seconds=120)
+
+
+def _kind(*arguments: str, seconds: float) -> None:
+    # This release publishes a node image for our version of Kubernetes.
+    kind = conda.install("kind", ["kubernetes-kind=0.31.0"]) / "kind"
+    environment = {**os.environ, "KIND_EXPERIMENTAL_PROVIDER": "docker"}
+    commands.show([kind, *arguments, f"--name={_NAME}"], seconds=seconds, env=environment)
+
+
+def _docker(*arguments: str) -> str:
+    return commands.output(["docker", *arguments]).strip()
+
+
+def _engine_shares_this_kernel() -> bool:
+    info = json.loads(_docker("info", "--format={{json .}}"))
+    rootless = "name=rootless" in (info["SecurityOptions"] or [])
+    host = os.uname()
+    return not rootless and (info["Name"], info["KernelVersion"]) == (host.nodename, host.release)
+
+
+def _on_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()

@@ -1,0 +1,94 @@
+"""Making the node: new namespaces, with a network and mounts that cannot affect the machine."""
+
+import ctypes
+import os
+import socket
+from pathlib import Path
+
+from pdserve_dev import commands, paths
+from pdserve_dev.errors import ToolError
+from pdserve_dev.namespaces import cgroups, layout
+
+# The CLONE_NEW* flags. os.unshare arrives with Python 3.12.
+_NAMESPACES = {
+    "mount": 0x00020000,
+    "cgroup": 0x02000000,
+    "uts": 0x04000000,
+    "ipc": 0x08000000,
+    "pid": 0x20000000,
+    "net": 0x40000000,
+}
+
+# The kubelet insists on these machine-wide values, so it is shown files that hold them.
+_KUBELET_TUNABLES = {
+    "vm/overcommit_memory": 1,
+    "vm/panic_on_oom": 0,
+    "kernel/panic": 10,
+    "kernel/panic_on_oops": 1,
+    "kernel/keys/root_maxkeys": 1_000_000,
+    "kernel/keys/root_maxbytes": 25_000_000,
+}
+
+# These belong to the network namespace.
+_NETWORK_TUNABLES = {
+    "ipv4/ip_forward": 1,
+    "bridge/bridge-nf-call-iptables": 1,
+    # A Service with no endpoints refuses by ICMP. It would hang instead once redirects had used
+    # up the rate limit.
+    "ipv4/icmp_ratelimit": 0,
+    "ipv4/conf/all/send_redirects": 0,
+    f"ipv4/conf/{layout.BRIDGE}/send_redirects": 0,
+}
+
+
+def enter_namespaces() -> None:
+    """Leave the machine's namespaces. This process's next child is process 1 of the node."""
+    groups = cgroups.join_new_subtree()
+    if ctypes.CDLL(None, use_errno=True).unshare(sum(_NAMESPACES.values())):
+        raise ToolError(f"cannot create namespaces: {os.strerror(ctypes.get_errno())}")
+    if cgroups.is_v2():
+        cgroups.hand_down_controllers(*groups)
+
+
+def furnish() -> None:
+    """Set up the node, as its process 1."""
+    _mount("--make-rprivate", "/")  # first, so that no later mount reaches the machine
+    _mount("-t", "proc", "proc", "/proc")
+    socket.sethostname(layout.NODE_NAME)
+    _build_network()
+    # The daemons have fixed paths under these three, their sockets included.
+    _mount("-t", "tmpfs", "tmpfs", "/run")
+    _mount("--bind", layout.VAR_LIB, "/var/lib")
+    _mount("--bind", paths.LOGS, "/var/log")
+    _shield_kernel_tunables()
+    v2 = cgroups.is_v2()
+    commands.output(["umount", "--lazy", "/sys"])
+    _mount("-t", "sysfs", "-o", "ro", "sysfs", "/sys")
+    cgroups.mount_subtree(v2=v2)
+    _mount("--make-rshared", "/")  # among the node's own processes, as the kubelet requires
+
+
+def _build_network() -> None:
+    """One bridge, no link to the machine and no default route: no packet can leave."""
+    script = f"""
+        link set lo up
+        link add {layout.BRIDGE} address 02:00:00:00:00:01 up type bridge
+        address add {layout.NODE_IP}/24 dev {layout.BRIDGE}
+        route add {layout.SERVICE_NETWORK} dev {layout.BRIDGE}
+    """  # without a fixed address, the bridge's own changes as pods come and go
+    commands.output(["ip", "-batch", "-"], stdin=script)
+    for name, value in _NETWORK_TUNABLES.items():
+        Path("/proc/sys/net", name).write_text(str(value))
+
+
+def _shield_kernel_tunables() -> None:
+    for group in ("vm", "kernel", "fs"):
+        _mount("--bind", "-o", "ro", f"/proc/sys/{group}", f"/proc/sys/{group}")
+    for name, value in _KUBELET_TUNABLES.items():
+        stand_in = Path("/run", name.replace("/", "."))
+        stand_in.write_text(f"{value}\n")
+        _mount("--bind", stand_in, f"/proc/sys/{name}")
+
+
+def _mount(*arguments: str | Path) -> None:
+    commands.output(["mount", "--no-mtab", *arguments])

@@ -1,0 +1,53 @@
+"""An OCI image layout, from which only the layers that the node lacks are sent to it."""
+
+import io
+import json
+import tarfile
+from collections.abc import Set
+from pathlib import Path
+from typing import Any
+
+_NAME_ANNOTATION = "org.opencontainers.image.ref.name"
+
+
+def write_archive(layout: Path, tag: str, archive: Path, *, without: Set[str]) -> None:
+    """Archive one image, leaving out the layers whose digests are in `without`.
+
+    containerd accepts such an archive, and takes the rest from its own store.
+    """
+    entry = _named_entries(layout)[tag]
+    metadata, layers = _digests(layout, entry)
+    annotations = {_NAME_ANNOTATION: tag, "io.containerd.image.name": tag}
+    index = {"schemaVersion": 2, "manifests": [entry | {"annotations": annotations}]}
+    content = json.dumps(index).encode()
+    with tarfile.open(archive, "w") as tar:
+        header = tarfile.TarInfo("index.json")
+        header.size = len(content)
+        tar.addfile(header, io.BytesIO(content))
+        for name in ("oci-layout", *map(blob_name, sorted(metadata | (layers - without)))):
+            tar.add(layout / name, name)
+
+
+def remove_unused_blobs(layout: Path) -> None:
+    """Forget the images that have lost their tag to a newer build."""
+    entries = list(_named_entries(layout).values())
+    (layout / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": entries}))
+    used = {layout / blob_name(d) for entry in entries for d in set.union(*_digests(layout, entry))}
+    for blob in set(layout.glob("blobs/*/*")) - used:
+        blob.unlink()
+
+
+def _named_entries(layout: Path) -> dict[str, dict[str, Any]]:
+    entries = json.loads((layout / "index.json").read_text())["manifests"]
+    return {name: e for e in entries if (name := e.get("annotations", {}).get(_NAME_ANNOTATION))}
+
+
+def _digests(layout: Path, entry: dict[str, Any]) -> tuple[set[str], set[str]]:
+    """Those of an image's manifest and config, and those of its layers."""
+    manifest = json.loads((layout / blob_name(entry["digest"])).read_text())
+    layers = {layer["digest"] for layer in manifest["layers"]}
+    return {entry["digest"], manifest["config"]["digest"]}, layers
+
+
+def blob_name(digest: str) -> str:
+    return "blobs/" + digest.replace(":", "/")

@@ -1,0 +1,71 @@
+"""Putting this checkout's pdserve on the cluster: images, weights and chart."""
+
+import json
+import string
+import sys
+from contextlib import suppress
+
+from pdserve_dev import commands, paths, weights
+from pdserve_dev.cluster import Cluster
+from pdserve_dev.errors import ToolError
+from pdserve_dev.progress import step
+
+_RELEASE = "pdserve"
+_NAMESPACE = "--namespace=pdserve-system"
+_WAIT_SECONDS = 180
+
+# The tag never changes, so the operator's Deployment records which build it was started from.
+_IMAGE_ANNOTATION = "pdserve.dev/dev-image-id"
+
+
+def install(cluster: Cluster) -> None:
+    image_ids = cluster.load_images()
+    weights.download()
+    with step("Installing the chart"):
+        _create_model_cache_claim(cluster)
+        try:
+            _install_chart(cluster, image_ids["operator"])
+        except ToolError:
+            describe_pods(cluster, _NAMESPACE)
+            raise
+
+
+def describe_pods(cluster: Cluster, namespace_flag: str) -> None:
+    """Show why pods are unwell, before the cluster and its evidence are removed."""
+    with suppress(ToolError):  # the error that brought us here matters more
+        for kind in ("pods", "events"):
+            print(commands.tail(cluster.kubectl("get", kind, namespace_flag)), file=sys.stderr)
+        for pod in cluster.kubectl("get", "pods", namespace_flag, "--output=name").split():
+            with suppress(ToolError):
+                log = cluster.kubectl("logs", pod, namespace_flag, "--prefix", "--tail=30")
+                print(log, file=sys.stderr)
+
+
+def _create_model_cache_claim(cluster: Cluster) -> None:
+    template = string.Template((paths.HACK / "model-cache.yaml").read_text())
+    manifest = template.substitute(path=json.dumps(str(paths.MODEL_CACHE)))
+    cluster.kubectl("apply", "--filename=-", stdin=manifest)
+
+
+def _install_chart(cluster: Cluster, operator_image_id: str) -> None:
+    # Restart first: helm would wait in vain for an operator that the new build repairs.
+    for name, image_id in _deployed_image_ids(cluster).items():
+        if image_id != operator_image_id:
+            cluster.kubectl("rollout", "restart", f"deployment/{name}", _NAMESPACE)
+    cluster.helm(
+        *("upgrade", "--install", _RELEASE, paths.REPO / "charts/pdserve", _NAMESPACE),
+        *("--create-namespace", f"--values={paths.HACK / 'dev-values.yaml'}"),
+        *("--wait", f"--timeout={_WAIT_SECONDS}s"),
+        seconds=_WAIT_SECONDS + 30,
+    )
+    for name in _deployed_image_ids(cluster):
+        deployment = (f"deployment/{name}", _NAMESPACE)
+        cluster.kubectl("rollout", "status", *deployment, seconds=_WAIT_SECONDS)
+        annotation = f"{_IMAGE_ANNOTATION}={operator_image_id}"
+        cluster.kubectl("annotate", "--overwrite", *deployment, annotation)
+
+
+def _deployed_image_ids(cluster: Cluster) -> dict[str, str | None]:
+    listing = json.loads(cluster.kubectl("get", "deployments", _NAMESPACE, "--output=json"))
+    metadata = (item["metadata"] for item in listing["items"])
+    return {m["name"]: m.get("annotations", {}).get(_IMAGE_ANNOTATION) for m in metadata}

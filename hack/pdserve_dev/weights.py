@@ -1,0 +1,44 @@
+"""The quickstart's model, in the Hugging Face cache that model pods mount."""
+
+import os
+import stat
+from pathlib import Path
+
+from pdserve_dev import caching, paths
+from pdserve_dev.errors import ToolError
+from pdserve_dev.progress import step
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_FILES = ["*.json", "*.safetensors", "*.jinja"]
+
+
+def download() -> None:
+    """Pods have no outside network, so the host downloads for them."""
+    caching.once(paths.MODEL_CACHE / ".stamp", (MODEL, _FILES), _download)
+
+
+def make_mountable(root: Path) -> None:
+    """Let any user read `root`, and check that it is whole when mounted on its own."""
+    for path in (root, *root.rglob("*")):
+        if not path.is_symlink():
+            readable = 0o555 if path.is_dir() else 0o444
+            path.chmod(stat.S_IMODE(path.stat().st_mode) | readable)
+            continue
+        target = path.readlink()
+        inside = Path(os.path.normpath(path.parent / target)).is_relative_to(root)
+        if target.is_absolute() or not inside or not path.exists():
+            raise ToolError(f"{path} links to {target}, which a pod that mounts {root} cannot see")
+
+
+def _download() -> None:
+    import huggingface_hub  # slow to load, and seldom needed
+
+    with step(f"Downloading {MODEL} (270 MB) into {paths.MODEL_CACHE}"):
+        try:
+            huggingface_hub.snapshot_download(
+                MODEL, cache_dir=paths.MODEL_CACHE, allow_patterns=_FILES, ignore_patterns="*/*"
+            )
+        except Exception as error:  # the hub's, its HTTP client's or the disk's
+            raise ToolError(f"cannot download {MODEL}: {error}") from error
+        make_mountable(paths.MODEL_CACHE)
