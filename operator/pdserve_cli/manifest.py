@@ -1,6 +1,8 @@
 """Reads a PDDeployment from a file, as `kubectl apply` would."""
 
+import json
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +57,10 @@ def _objects(path: Path) -> Iterator[dict[str, Any]]:
 
 def _documents(path: Path) -> list[object]:
     try:
-        # Given bytes, the parser finds the encoding from a byte-order mark.
-        return list(yaml.load_all(path.read_bytes(), _Loader))
+        data = path.read_bytes()  # given bytes, both parsers honour a byte-order mark
+        with suppress(ValueError):
+            return [json.loads(data)]  # JSON may be indented with tabs, which YAML refuses
+        return list(yaml.load_all(data, _Loader))
     except OSError as error:
         raise ManifestError(f"{path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:

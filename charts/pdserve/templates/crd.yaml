@@ -81,6 +81,9 @@ spec:
             - fieldPath: .decode.gpus
               message: the builtin engine uses at most 1 GPU per pod
               rule: self.engine != 'builtin' || self.decode.gpus <= 1
+            - fieldPath: .prefill.gpus
+              message: must be 0 exactly when decode.gpus is, since a CPU and a GPU cannot share KV
+              rule: self.prefill.replicas == 0 || (self.prefill.gpus == 0) == (self.decode.gpus == 0)
             properties:
               model:
                 required:

@@ -178,7 +178,18 @@ class Spec(ApiModel):
     rollout: RolloutSpec = RolloutSpec()
     """When pods are replaced."""
 
-    rules = (_one_gpu_at_most("prefill"), _one_gpu_at_most("decode"))
+    rules = (
+        _one_gpu_at_most("prefill"),
+        _one_gpu_at_most("decode"),
+        Rule(
+            field="prefill.gpus",
+            message="must be 0 exactly when decode.gpus is, since a CPU and a GPU cannot share KV",
+            cel="self.prefill.replicas == 0 || (self.prefill.gpus == 0) == (self.decode.gpus == 0)",
+            holds=lambda spec: (
+                not spec.prefill.replicas or spec.prefill.device == spec.decode.device
+            ),
+        ),
+    )
 
     def role(self, role: Role) -> RoleSpec:
         return self.prefill if role == "prefill" else self.decode

@@ -5,7 +5,7 @@ field, nor a new chart default, nor spelling out a default replaces a pod.
 """
 
 from pdserve_operator.api import Spec
-from pdserve_operator.api.names import MODEL_ROLES, PodRole
+from pdserve_operator.api.names import PodRole
 from pdserve_operator.objects import digest
 
 
@@ -26,8 +26,8 @@ def revision(spec: Spec) -> str:
             "rollout.restartedAt",
             # transfer.backend has one legal value, which is also what leaving it out means.
         )
-        # The device picks the image and the compute type.
-        | {f"{role}.device": spec.role(role).device for role in MODEL_ROLES}
+        # The device decides the compute type. A rule makes prefill's the same as decode's.
+        | {"device": spec.decode.device}
     )
 
 

@@ -1,0 +1,48 @@
+"""Small resources and pods for the operator's tests."""
+
+from pathlib import Path
+
+from pdserve_operator import render
+from pdserve_operator.api import Defaults, PDDeployment
+
+REPO = Path(__file__).resolve().parents[3]
+
+
+def manifest(name="chat", **spec):
+    return {
+        "apiVersion": "pdserve.dev/v1alpha1",
+        "kind": "PDDeployment",
+        "metadata": {"name": name, "namespace": "team"},
+        "spec": {"model": {"name": "org/model"}} | spec,
+    }
+
+
+def deployment(name="chat", **spec):
+    return PDDeployment.model_validate(manifest(name, **spec))
+
+
+def pod_template(role="decode", defaults=None, **spec):
+    return render.replica_set(deployment(**spec), role, defaults or Defaults())["spec"]["template"]
+
+
+def pod(name="p", *, ready=False, conditions=(), container=None, limits=None):
+    """`container` overrides fields of the status of a running runtime container."""
+    running = {
+        "name": "runtime",
+        "image": "registry.example/runtime:1",
+        "containerID": "containerd://aaaa",
+        "ready": ready,
+        "state": {"running": {}},
+    }
+    return {
+        "metadata": {"name": name, "namespace": "team", "uid": name, "resourceVersion": "1"},
+        "spec": {
+            "containers": [{"name": "runtime", "resources": {"limits": limits or {}}}],
+            "readinessGates": [{"conditionType": "pdserve.dev/cache-ready"}],
+        },
+        "status": {
+            "podIP": "127.0.0.1",
+            "conditions": [{"type": "Ready", "status": str(ready)}, *conditions],
+            "containerStatuses": [running | (container or {})],
+        },
+    }

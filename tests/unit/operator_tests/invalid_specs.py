@@ -1,0 +1,30 @@
+"""Specs that both the API server and the pydantic models must refuse, and the field to blame."""
+
+INVALID_SPECS = [
+    ({"model": {}}, "spec.model.name"),
+    ({"model": {"name": ""}}, "spec.model.name"),
+    ({"model": {"name": "/models/a", "revision": "main"}}, "spec.model.revision"),
+    ({"model": {"name": "org/model", "volume": {"emptyDir": {}}}}, "spec.model.name"),
+    ({"model": {"name": "/modelsx", "volume": {"emptyDir": {}}}}, "spec.model.name"),
+    ({"model": {"name": "org/model", "tokenSecret": "hub"}}, "spec.model.tokenSecret"),
+    ({"engine": "other"}, "spec.engine"),
+    ({"decode": {"replicas": -1}}, "spec.decode.replicas"),
+    ({"decode": {"replicas": "2"}}, "spec.decode.replicas"),
+    ({"decode": {"replica": 2}}, "spec.decode.replica"),
+    ({"decode": {"gpus": 2}}, "spec.decode.gpus"),
+    ({"prefill": {"gpus": 2}}, "spec.prefill.gpus"),
+    ({"decode": {"gpus": 0}}, "spec.prefill.gpus"),
+    ({"prefill": {"maxSequences": 0}}, "spec.prefill.maxSequences"),
+    ({"decode": {"resources": {"limits": {"nvidia.com/gpu": 1}}}}, "spec.decode.resources"),
+    ({"decode": {"resources": {"limits": {"memory": "2GB"}}}}, "spec.decode.resources.limits"),
+    ({"decode": {"resources": {"requests": {"cpu": 0.5}}}}, "spec.decode.resources.requests"),
+    ({"decode": {"args": ["--threads", 2]}}, "spec.decode.args"),
+    ({"cache": {"dtype": "fp8"}}, "spec.cache.dtype"),
+    ({"cache": {"blockSize": 0}}, "spec.cache.blockSize"),
+    ({"cache": {"size": "512m"}}, "spec.cache.size"),
+    ({"cache": {"size": -1}}, "spec.cache.size"),
+    ({"transfer": {"backend": "tcp"}}, "spec.transfer.backend"),
+    ({"router": {"service": {"type": "ExternalName"}}}, "spec.router.service.type"),
+    ({"startupTimeoutSeconds": 0}, "spec.startupTimeoutSeconds"),
+]
+INVALID_NAMES = ["1chat", "chat.v2", "a" * 64]

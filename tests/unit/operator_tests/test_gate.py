@@ -1,0 +1,109 @@
+import asyncio
+from contextlib import aclosing
+
+import aiohttp
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+
+from pdserve_operator.readiness.gate import Unreachable, as_condition, current_gate, wanted_gate
+from pdserve_operator.readiness.polling import reports
+from pdserve_runtime.contract import CacheStatus, PodStatus, TensorCounts
+from tests.unit.operator_tests.builders import pod
+
+
+def report(incarnation=None):
+    cache = incarnation and CacheStatus(
+        incarnation=incarnation,
+        fingerprint="f",
+        dtype="auto",
+        tensors=TensorCounts(main=4, mtp=0, scale=0),
+        bytes=1024,
+        block_size=16,
+        blocks=8,
+        free_blocks=8,
+        leased_blocks=0,
+        transport="zmq",
+    )
+    return PodStatus(
+        version=f"v-{incarnation}",
+        role="decode",
+        revision="r",
+        phase="Starting",
+        stage="allocating",
+        cache=cache,
+    )
+
+
+def opened(**container):
+    """A pod whose gate was opened for incarnation "one" in its first container."""
+    condition = as_condition(wanted_gate(pod(), report("one")), pod(), "then")
+    return pod(conditions=[condition], container=container)
+
+
+def test_the_gate_mirrors_the_signal():
+    assert wanted_gate(pod(), report()) == (False, "CacheNotReady", "allocating")
+    assert current_gate(opened()) == (True, "CacheReady", "incarnation one in container aaaa")
+    assert wanted_gate(opened(), report("one")) == current_gate(opened())
+    assert not wanted_gate(opened(), report()).ready
+
+
+def test_a_new_incarnation_is_a_transition():
+    condition = as_condition(wanted_gate(opened(), report("two")), opened(), "now")
+    assert "incarnation two" in condition["message"]
+    assert condition["lastTransitionTime"] == "now"
+
+
+def test_the_gate_closes_when_the_container_stops():
+    assert not wanted_gate(opened(state={"waiting": {}}), None).ready
+
+
+def test_silence_keeps_the_gate_open_only_for_the_same_container():
+    silence = Unreachable("no answer")
+    assert wanted_gate(opened(), silence).ready
+    assert not wanted_gate(opened(containerID="containerd://bbbb"), silence).ready
+
+
+def first_reports(handler, count):
+    async def collect():
+        app = web.Application()
+        app.router.add_get("/status", handler)
+        async with (
+            asyncio.timeout(10),
+            Server(app) as server,
+            aiohttp.ClientSession() as session,
+            aclosing(reports(session, server.host, server.port)) as stream,
+        ):
+            return [await anext(stream) for _ in range(count)]
+
+    return asyncio.run(collect())
+
+
+def test_polling_waits_on_the_last_version_and_starts_afresh_after_a_failure():
+    answers, asked = [report(), report("one"), None, report("two")], []
+
+    async def handler(request):
+        asked.append(request.query.get("after"))
+        answer = answers[len(asked) - 1]
+        return web.Response(text=answer.model_dump_json()) if answer else web.Response(status=500)
+
+    seen = first_reports(handler, 4)
+    assert seen == [answer or Unreachable("it answered 500") for answer in answers]
+    assert asked == [None, "v-None", "v-one", None]
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ({"text": "<html>"}, "not a pdserve status"),
+        ({"text": " " * 2**20}, "over 65536 bytes"),
+        ({"status": 302, "headers": {"Location": "/elsewhere"}}, "answered 302"),
+    ],
+)
+def test_a_strange_answer_opens_no_gate(answer, cause):
+    async def handler(_):
+        return web.Response(**answer)
+
+    (seen,) = first_reports(handler, 1)
+    assert cause in seen.cause
+    assert not wanted_gate(pod(), seen).ready

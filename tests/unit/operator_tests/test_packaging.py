@@ -1,0 +1,118 @@
+"""The generated CRD, and the chart as helm renders it."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from pdserve_operator.api import Defaults
+from pdserve_operator.api.crd import custom_resource_definition
+from tests.unit.operator_tests.builders import REPO
+
+HELM = Path(sys.executable).with_name("helm")  # `make setup` puts it there
+
+
+def run(*command, stdin=None):
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=60)
+
+
+def helm_template(values):
+    chart = REPO / "charts/pdserve"
+    return run(HELM, "template", "pdserve", chart, "--values=-", stdin=json.dumps(values))
+
+
+def chart_objects(**values):
+    result = helm_template(values)
+    assert result.returncode == 0, result.stderr
+    return {obj["kind"]: obj for obj in yaml.safe_load_all(result.stdout)}
+
+
+def operator_pod(objects):
+    return objects["Deployment"]["spec"]["template"]["spec"]
+
+
+def defaults_of(objects):
+    return json.loads(operator_pod(objects)["containers"][0]["env"][0]["value"])
+
+
+def test_the_generated_files_are_current():
+    result = run(sys.executable, REPO / "hack/generate-crds", "--check")
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_crd_is_far_below_the_limit_of_client_side_apply():
+    assert len(json.dumps(custom_resource_definition())) < 262_144 / 4
+
+
+def test_kubectl_explain_has_words_for_every_field():
+    def undescribed(path, schema):
+        if not schema.get("description"):
+            yield path
+        for name, field in schema.get("items", schema).get("properties", {}).items():
+            yield from undescribed(f"{path}.{name}", field)
+
+    root = custom_resource_definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    assert [
+        p for top in ("spec", "status") for p in undescribed(top, root["properties"][top])
+    ] == []
+
+
+def test_the_chart_holds_the_crd_and_keeps_it_on_uninstall():
+    crd = chart_objects()["CustomResourceDefinition"]
+    assert crd["spec"] == custom_resource_definition()["spec"]
+    assert crd["metadata"]["annotations"] == {"helm.sh/resource-policy": "keep"}
+    assert "CustomResourceDefinition" not in chart_objects(crds={"install": False})
+
+
+def test_render_and_the_chart_have_the_same_defaults():
+    assert defaults_of(chart_objects()) == Defaults().model_dump()
+
+
+def test_values_reach_the_operator():
+    digest = "sha256:" + "a" * 64
+    model_pods = {
+        "tolerations": [{"key": "gpu", "operator": "Exists", "tolerationSeconds": 5}],
+        "nodeSelector": {"gpu": "true"},
+        "priorityClassName": "high",
+        "runtimeClassName": "nvidia",
+    }
+    objects = chart_objects(
+        image={
+            "registry": "registry.example/ai/",
+            "pullPolicy": "Always",
+            "pullSecrets": ["pull"],
+            "operator": {"tag": "1.10"},
+            "runtime": {"repository": "cpu", "tag": "2"},
+            "runtimeGpu": {"tag": "unused", "digest": digest},
+        },
+        modelCache={"volume": {"emptyDir": {}}, "offline": True},
+        modelPods=model_pods,
+    )
+    assert defaults_of(objects) == model_pods | {
+        "routerImage": "registry.example/ai/operator:1.10",
+        "runtimeImage": "registry.example/ai/cpu:2",
+        "runtimeGpuImage": f"registry.example/ai/runtime-gpu@{digest}",
+        "imagePullPolicy": "Always",
+        "imagePullSecrets": ["pull"],
+        "modelCacheVolume": {"emptyDir": {}},
+        "modelCacheOffline": True,
+    }
+    assert operator_pod(objects)["imagePullSecrets"] == [{"name": "pull"}]
+    assert operator_pod(objects)["containers"][0]["image"] == "registry.example/ai/operator:1.10"
+
+
+@pytest.mark.parametrize(
+    ("values", "field"),
+    [
+        ({"image": {"pullPolicy": "Sometimes"}}, "pullPolicy"),
+        ({"image": {"runtime": {"digest": "abc"}}}, "digest"),
+        ({"modelcache": {}}, "modelcache"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(values, field):
+    result = helm_template(values)
+    assert result.returncode != 0
+    assert field in result.stderr

@@ -1,0 +1,57 @@
+import asyncio
+import logging
+import re
+
+from pdserve_operator.objects import Key
+from pdserve_operator.queue import WorkQueue
+
+A, B = Key("team", "a"), Key("team", "b")
+
+
+def test_duplicates_merge_and_a_key_touched_meanwhile_runs_again_but_never_twice_at_once():
+    async def scenario():
+        started, release = asyncio.Queue(), asyncio.Semaphore(0)
+
+        async def work(key):
+            started.put_nowait(key)
+            if key == A:
+                await release.acquire()
+
+        queue = WorkQueue(work)
+        running = asyncio.create_task(queue.run(workers=4))
+        for key in (A, A):
+            queue.add(key)
+        assert await started.get() == A
+        for key in (A, A, B):
+            queue.add(key)
+        assert await started.get() == B  # idle workers passed over A
+        release.release()
+        assert await started.get() == A
+        release.release()
+        queue.add(B)
+        assert await started.get() == B
+        assert started.empty()
+        running.cancel()
+
+    asyncio.run(asyncio.wait_for(scenario(), 10))
+
+
+def test_failures_back_off_up_to_a_limit_and_success_resets_the_delay(caplog):
+    async def scenario():
+        outcomes, succeeded = [False] * 4 + [True, False, True], asyncio.Queue()
+
+        async def work(key):
+            if not outcomes.pop(0):
+                raise ValueError("not yet")
+            succeeded.put_nowait(key)
+
+        queue = WorkQueue(work, first_delay=0.1, max_delay=0.4)
+        running = asyncio.create_task(queue.run(workers=1))
+        for _ in range(2):
+            queue.add(A)
+            await succeeded.get()
+        running.cancel()
+
+    with caplog.at_level(logging.WARNING):
+        asyncio.run(asyncio.wait_for(scenario(), 30))
+    assert re.findall(r"next try in (\S+) s", caplog.text) == ["0.1", "0.2", "0.4", "0.4", "0.1"]

@@ -1,0 +1,136 @@
+import pytest
+
+from pdserve_operator.api.names import POD_ROLES
+from pdserve_operator.fleet import PodSet, pod_sets
+from pdserve_operator.status import Finding, Target, build_status
+from tests.unit.operator_tests.builders import pod
+
+PARENT = {"metadata": {"name": "chat", "namespace": "team", "generation": 3}}
+
+
+def replica_set(role, name=None, conditions=()):
+    return {
+        "metadata": {"name": name or role},
+        "spec": {"selector": {"matchLabels": {"pdserve.dev/role": role}}},
+        "status": {"conditions": list(conditions)},
+    }
+
+
+def status_of(*, old=(), parent=PARENT, blocker=None, replicas=None, pending=(), **pods):
+    """One Ready pod per role, unless `pods` gives a role's pods or its whole set."""
+    sets = list(old)
+    for role in POD_ROLES:
+        given = pods.get(role, [pod(ready=True)])
+        sets.append(given if isinstance(given, PodSet) else PodSet(replica_set(role), given))
+    target = Target(
+        revision="r",
+        replicas=dict.fromkeys(POD_ROLES, 1) | (replicas or {}),
+        set_names=frozenset(POD_ROLES),
+        pending_defaults=pending,
+    )
+    return build_status(parent=parent, target=target, sets=sets, blocker=blocker, now="now")
+
+
+def holding(status):
+    return {c.type: c.reason for c in status.conditions if c.status == "True"}
+
+
+def unschedulable(message):
+    condition = {"type": "PodScheduled", "reason": "Unschedulable", "message": message}
+    return pod(conditions=[condition])
+
+
+def waiting(reason, message=""):
+    return pod(container={"state": {"waiting": {"reason": reason, "message": message}}})
+
+
+def restarted(limits=None, ready=False, **ended):
+    last = {"terminated": {"exitCode": 1} | ended}
+    return pod(container={"lastState": last}, limits=limits, ready=ready)
+
+
+def test_all_pods_ready():
+    status = status_of()
+    assert holding(status) == {"Ready": "Serving"}
+    assert (status.message, status.decode.summary) == ("http://chat.team:8000/v1", "1/1")
+    assert {c.observed_generation for c in status.conditions} == {3}
+
+
+@pytest.mark.parametrize(
+    ("failing", "reason", "detail"),
+    [
+        (unschedulable("1 Insufficient nvidia.com/gpu."), "InsufficientGPU", "nvidia.com/gpu"),
+        (unschedulable("1 Insufficient cpu."), "Unschedulable", "Insufficient cpu"),
+        (waiting("ImagePullBackOff"), "ImagePullFailed", "registry.example/runtime:1"),
+        (waiting("CreateContainerConfigError", "no secret"), "ContainerStartFailed", "no secret"),
+        (restarted(message="CacheTooSmall: 1 MiB of 3"), "CacheTooSmall", "1 MiB of 3"),
+        (restarted({"memory": "1Gi"}, reason="OOMKilled"), "OOMKilled", "limit of 1Gi"),
+        (restarted(reason="OOMKilled", message="CacheOwnerDied: signal 9"), "OOMKilled", "signal"),
+        (restarted(message="Traceback (last)\nKeyError: 1\n"), "ContainerExited", "1: KeyError: 1"),
+    ],
+)
+def test_a_pods_failure_reaches_every_condition(failing, reason, detail):
+    status = status_of(decode=[failing])
+    assert holding(status) == {"Progressing": reason, "Degraded": reason}
+    assert status.reason == reason
+    assert all(detail in c.message and "(pod p)" in c.message for c in status.conditions)
+
+
+def test_a_refused_pod_is_reported():
+    refusal = {"type": "ReplicaFailure", "status": "True", "message": "exceeded quota"}
+    status = status_of(decode=PodSet(replica_set("decode", conditions=[refusal]), []))
+    assert status.reason == "PodCreateFailed"
+    assert "exceeded quota" in status.message
+
+
+def test_a_pod_that_recovered_is_not_a_failure():
+    assert holding(status_of(decode=[restarted(ready=True)])) == {"Ready": "Serving"}
+
+
+def test_a_starting_pod_says_what_it_waits_for():
+    gate = {"type": "pdserve.dev/cache-ready", "status": "False", "message": "allocating"}
+    status = status_of(prefill=[pod(conditions=[gate])])
+    assert holding(status) == {"Ready": "DecodeOnly", "Progressing": "Starting"}
+    assert status.message == "p: allocating"
+
+
+def test_old_pods_that_serve_do_not_make_a_rollout_complete():
+    old = [PodSet(replica_set("decode", "old"), [pod(ready=True)])]
+    status = status_of(old=old, decode=[waiting("ErrImagePull")])
+    assert holding(status).keys() == {"Ready", "Progressing", "Degraded"}
+    assert status.reason == "ImagePullFailed"
+    assert (status.decode.replicas, status.decode.updated_replicas) == (2, 1)
+    assert holding(status_of(old=old)) == {"Ready": "Serving", "Progressing": "RollingOut"}
+
+
+def test_no_decode_replicas_is_complete_but_not_ready():
+    status = status_of(replicas={"decode": 0}, decode=[], router=[pod()])
+    assert (holding(status), status.reason) == ({}, "ScaledToZero")
+
+
+def test_the_headline_is_short_and_the_condition_whole():
+    status = status_of(blocker=Finding("ChildRejected", "word " * 100), pending=["runtimeImage"])
+    assert len(status.message) <= 120
+    assert "rollout.restartedAt" in status.message
+    assert status.conditions[2].message == "word " * 100
+
+
+def test_a_transition_time_moves_only_with_its_status():
+    before = status_of().model_dump(exclude_none=True)
+    for condition in before["conditions"]:
+        condition["lastTransitionTime"] = "then"
+    after = status_of(parent=PARENT | {"status": before}, prefill=[pod()])
+    times = {c.type: c.last_transition_time for c in after.conditions}
+    assert times == {"Ready": "then", "Progressing": "now", "Degraded": "then"}
+
+
+def test_only_owned_and_unfinished_pods_count():
+    def owned(obj, uid, owner):
+        owners = [{"uid": owner, "controller": True}]
+        obj["metadata"] |= {"uid": uid, "creationTimestamp": "", "ownerReferences": owners}
+        return obj
+
+    sets = [owned(replica_set("decode", n), n, o) for n, o in [("a", "us"), ("b", "others")]]
+    pods = [owned(pod(name), name, owner) for name, owner in [("1", "a"), ("2", "b"), ("3", "a")]]
+    pods[2]["status"]["phase"] = "Failed"
+    assert pod_sets("us", sets, pods) == [PodSet(sets[0], [pods[0]])]
