@@ -37,7 +37,8 @@ class CacheSettings(Message):
 
 
 class SpeculativeSettings(Message):
-    method: Literal["mtp"]
+    method: Literal["mtp", "ngram"]
+    tokens: int = 1
     model: str | None = None  # None: the MTP weights are in the main checkpoint
 
 
@@ -75,5 +76,6 @@ class StaticDiscovery(Message):
 class RouterConfig(Message):
     served_name: str
     discovery: ServiceDiscovery | StaticDiscovery
+    min_handoff_chars: int = 0  # a shorter prompt goes straight to a decode pod
     host: str = ""
     port: int = HTTP_PORT

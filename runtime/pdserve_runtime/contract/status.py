@@ -49,7 +49,11 @@ class Counters(Message):
 
     prompt_tokens_computed: int = 0
     prompt_tokens_pulled: int = 0
+    prompt_tokens_cached: int = 0
     generated_tokens: int = 0
+    drafts_proposed: int = 0
+    drafts_accepted: int = 0
+    preemptions: int = 0
     leases_granted: int = 0
     leases_expired: int = 0
     pulls_done: int = 0

@@ -1,0 +1,1 @@
+"""The KV cache: one layout, one owner, and one way to attach."""

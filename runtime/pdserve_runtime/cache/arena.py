@@ -1,0 +1,39 @@
+"""The one allocation that holds every cache tensor, on either device."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pdserve_runtime.cache.layout import CacheTensor
+
+Blocks = NDArray[np.int64]
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Handle:
+    """What another process needs to map an arena: descriptors on CPU, bytes on GPU."""
+
+    fds: tuple[int, ...] = ()
+    data: bytes = b""
+
+
+class Arena(Protocol):
+    """Block ids are the caller's to check."""
+
+    def export(self) -> Handle: ...
+
+    def view(self, tensor: CacheTensor) -> object:
+        """The tensor's bytes as `[blocks, piece_bytes]`, for any DLPack consumer, with no copy."""
+
+    def read(self, tensor: CacheTensor, blocks: Blocks, out: Bytes) -> None:
+        """Copies one piece of each block to `out`, which is `[len(blocks), piece_bytes]`."""
+
+    def write(self, tensor: CacheTensor, blocks: Blocks, pieces: Bytes) -> None: ...
+
+    def synchronize(self) -> None:
+        """Returns once other processes can see every earlier write."""
+
+    def close(self) -> None: ...

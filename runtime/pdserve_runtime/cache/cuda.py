@@ -1,0 +1,130 @@
+"""The arena on GPU: one `cuMemAlloc`, shared by a CUDA IPC handle."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, Self
+
+import numpy as np
+from cuda.bindings import driver
+
+from pdserve_runtime.cache.arena import Blocks, Bytes, Handle
+from pdserve_runtime.cache.dlpack import DeviceView
+from pdserve_runtime.cache.layout import CacheTensor
+from pdserve_runtime.errors import FatalError
+
+DEVICE_INDEX = 0  # the device plugin shows a pod only its own GPU
+_HANDLE_BYTES = 64
+
+
+class CudaError(FatalError):
+    def __init__(self, call: str, code: Any) -> None:
+        super().__init__("CudaError", f"{call} returned {code.name}")
+        self.code = code
+
+
+def _call(name: str, *args: object) -> Any:
+    code, *results = getattr(driver, name)(*args)
+    if code != driver.CUresult.CUDA_SUCCESS:
+        raise CudaError(name, code)
+    return results[0] if results else None
+
+
+def find_device() -> Any:
+    try:
+        _call("cuInit", 0)
+        return _call("cuDeviceGet", DEVICE_INDEX)
+    except (CudaError, RuntimeError, OSError) as error:  # the last two: no driver library
+        detail = error.failure.message if isinstance(error, CudaError) else "no CUDA driver loads"
+        raise FatalError(
+            "NoCudaDevice",
+            f"the pod asks for a GPU, but has no CUDA device ({detail}); "
+            "check the node's driver and the runtime class, or set gpus: 0",
+        ) from error
+
+
+def total_memory() -> int:
+    return int(_call("cuDeviceTotalMem", find_device()))
+
+
+class CudaArena:
+    def __init__(self, context: Any, address: int, releases: ExitStack) -> None:
+        self._context, self._address, self._releases = context, address, releases
+
+    @classmethod
+    def allocate(cls, nbytes: int) -> Self:
+        with ExitStack() as releases:
+            context = _enter_context(releases)
+            try:
+                address = int(_call("cuMemAlloc", nbytes))
+            except CudaError as error:
+                if error.code != driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                    raise
+                free = _call("cuMemGetInfo")
+                raise FatalError(
+                    "CacheTooLarge", f"the cache needs {nbytes} bytes, but the GPU has {free} free"
+                ) from error
+            releases.callback(_call, "cuMemFree", address)
+            _call("cuMemsetD8", address, 0, nbytes)
+            _call("cuCtxSynchronize")
+            return cls(context, address, releases.pop_all())
+
+    @classmethod
+    def open(cls, handle: Handle) -> Self:
+        ipc = driver.CUipcMemHandle()
+        ctypes.memmove(ipc.getPtr(), handle.data.ljust(_HANDLE_BYTES, b"\0"), _HANDLE_BYTES)
+        with ExitStack() as releases:
+            context = _enter_context(releases)
+            flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+            address = int(_call("cuIpcOpenMemHandle", ipc, flags))
+            releases.callback(_call, "cuIpcCloseMemHandle", address)
+            return cls(context, address, releases.pop_all())
+
+    def export(self) -> Handle:
+        self._make_current()
+        ipc = _call("cuIpcGetMemHandle", self._address)
+        return Handle(data=ctypes.string_at(ipc.getPtr(), _HANDLE_BYTES))
+
+    def view(self, tensor: CacheTensor) -> DeviceView:
+        shape = (tensor.shape[0], tensor.piece_bytes)
+        return DeviceView(self._address + tensor.offset, shape, DEVICE_INDEX, owner=self)
+
+    def read(self, tensor: CacheTensor, blocks: Blocks, out: Bytes) -> None:
+        self._make_current()
+        for address, run in self._runs(tensor, blocks, out):
+            _call("cuMemcpyDtoH", run.ctypes.data, address, run.nbytes)
+
+    def write(self, tensor: CacheTensor, blocks: Blocks, pieces: Bytes) -> None:
+        self._make_current()
+        for address, run in self._runs(tensor, blocks, pieces):
+            _call("cuMemcpyHtoD", address, run.ctypes.data, run.nbytes)
+
+    def synchronize(self) -> None:
+        self._make_current()
+        _call("cuCtxSynchronize")
+
+    def close(self) -> None:
+        self._make_current()
+        self._releases.close()
+
+    def _make_current(self) -> None:
+        # The current context belongs to a thread, and transfers run on several.
+        _call("cuCtxSetCurrent", self._context)
+
+    def _runs(
+        self, tensor: CacheTensor, blocks: Blocks, host: Bytes
+    ) -> Iterator[tuple[int, Bytes]]:
+        """Neighbouring blocks go in one copy."""
+        starts = [0, *(np.flatnonzero(np.diff(blocks) != 1) + 1).tolist()]
+        for start, stop in zip(starts, [*starts[1:], len(blocks)], strict=True):
+            offset = tensor.offset + int(blocks[start]) * tensor.piece_bytes
+            yield self._address + offset, host[start:stop]
+
+
+def _enter_context(releases: ExitStack) -> Any:
+    """The primary context is the one that Paddle uses too."""
+    device = find_device()
+    context = _call("cuDevicePrimaryCtxRetain", device)
+    releases.callback(_call, "cuDevicePrimaryCtxRelease", device)
+    _call("cuCtxSetCurrent", context)
+    return context

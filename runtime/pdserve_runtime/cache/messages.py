@@ -1,0 +1,67 @@
+"""What the cache owner and its consumers say on the attach socket."""
+
+from pdserve_runtime.cache.layout import Layout
+from pdserve_runtime.channel import Message
+from pdserve_runtime.contract import Device
+from pdserve_runtime.transfer.wire import Ticket
+
+
+class Hello(Message, frozen=True):
+    allocates: bool  # only one consumer at a time, the engine, may hand out blocks
+
+
+class Manifest(Message, frozen=True):
+    """Sent together with the arena's handle. To the supervisor, it is the cache-ready signal."""
+
+    format_version: int
+    incarnation: str
+    fingerprint: str
+    device: Device
+    layout: Layout
+    ipc_handle: bytes
+    transport: str
+
+
+class GrantLease(Message, frozen=True):
+    id: int
+    blocks: list[int]
+    prompt_digest: bytes
+
+
+class ReleaseLease(Message, frozen=True):
+    id: int
+
+
+class StartPull(Message, frozen=True):
+    id: int
+    ticket: Ticket
+    prompt_digest: bytes
+    skip: int  # leading blocks of the lease that this pod already has
+    blocks: list[int]
+
+
+class CancelPull(Message, frozen=True):
+    id: int
+
+
+class LeaseGranted(Message, frozen=True):
+    id: int
+    ticket: Ticket
+
+
+class LeaseEnded(Message, frozen=True):
+    """No peer can read the blocks any more."""
+
+    id: int
+    expired: bool
+
+
+class PullEnded(Message, frozen=True):
+    """Nothing will write to the blocks any more. With no error, they hold the lease's bytes."""
+
+    id: int
+    error: str | None
+
+
+ToOwner = Hello | GrantLease | ReleaseLease | StartPull | CancelPull
+FromOwner = LeaseGranted | LeaseEnded | PullEnded

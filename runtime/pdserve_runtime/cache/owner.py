@@ -1,0 +1,121 @@
+"""The cache owner: allocates the arena, signals cache-ready, and hands it to consumers."""
+
+import asyncio
+import logging
+import os
+import secrets
+import signal
+import socket
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from pdserve_runtime.cache.arena import Handle
+from pdserve_runtime.cache.devices import allocate_arena, find_memory
+from pdserve_runtime.cache.fingerprint import FORMAT_VERSION, fingerprint
+from pdserve_runtime.cache.holds import Holds
+from pdserve_runtime.cache.messages import Hello, Manifest, ToOwner
+from pdserve_runtime.cache.sizing import size_cache
+from pdserve_runtime.channel import AsyncChannel, frame
+from pdserve_runtime.contract import POD_IP_ENV
+from pdserve_runtime.errors import FatalError
+from pdserve_runtime.launch import Launch, Stage
+from pdserve_runtime.transfer.leases import Leases
+from pdserve_runtime.transfer.pull import Puller
+from pdserve_runtime.transfer.source import TRANSPORT, Source
+
+log = logging.getLogger(__name__)
+
+
+def report(supervisor: socket.socket, stage: str) -> None:
+    supervisor.sendall(frame(Stage(stage)))
+
+
+def main(launch: Launch, supervisor: socket.socket) -> None:
+    config, options = launch.config, launch.options
+    with ExitStack() as stack:
+        report(supervisor, "started")
+        # Consumers queue on this socket. Nothing accepts them until the cache is whole.
+        listener = stack.enter_context(_listen(launch.attach_socket))
+        model = launch.open_model()
+        layout = size_cache(model, config, options.prefill_chunk, find_memory(config))
+        identity = fingerprint(model, layout, config.device)
+        report(supervisor, "planned")
+
+        arena = stack.enter_context(closing(allocate_arena(config.device, layout.nbytes)))
+        report(supervisor, "allocated")
+
+        handle = arena.export()
+        incarnation = secrets.token_hex(8)
+        manifest = Manifest(
+            FORMAT_VERSION, incarnation, identity, config.device, layout, handle.data, TRANSPORT
+        )
+        leases = Leases(options.lease_seconds)
+        source = Source(arena, layout, leases, incarnation, identity)
+        stack.enter_context(closing(source))
+        source.bind(config.host, config.transfer_port, os.environ.get(POD_IP_ENV, "127.0.0.1"))
+        puller = Puller(arena, layout, identity, options.pull_stall_seconds, config.max_sequences)
+        stack.enter_context(closing(puller))
+        report(supervisor, "exported")
+
+        supervisor.sendall(frame(manifest))
+        log.info("cache ready: %d blocks in %d bytes", layout.blocks, layout.nbytes)
+        asyncio.run(_Owner(manifest, handle, source, puller).serve(listener, supervisor))
+
+
+def _listen(path: Path) -> socket.socket:
+    path.unlink(missing_ok=True)  # left by an owner that was killed
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    listener.listen()
+    listener.setblocking(False)
+    return listener
+
+
+class _Owner:
+    def __init__(self, manifest: Manifest, handle: Handle, source: Source, puller: Puller) -> None:
+        self._manifest, self._handle = manifest, handle
+        self._source, self._puller = source, puller
+        self._one_engine = asyncio.Lock()
+
+    async def serve(self, listener: socket.socket, supervisor: socket.socket) -> None:
+        """Runs until SIGTERM or the supervisor's end. An error in any task ends the process."""
+        loop = asyncio.get_running_loop()
+        this_task = asyncio.current_task()
+        assert this_task is not None
+        loop.add_signal_handler(signal.SIGTERM, this_task.cancel)
+        loop.add_reader(supervisor, this_task.cancel)  # it never writes, so this is end of file
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._source.serve())
+                while True:
+                    sock, _ = await loop.sock_accept(listener)
+                    tasks.create_task(self._serve_consumer(sock))
+        except* asyncio.CancelledError:
+            log.info("stopping")
+        except* FatalError as errors:
+            raise errors.exceptions[0] from None
+
+    async def _serve_consumer(self, sock: socket.socket) -> None:
+        channel: AsyncChannel[ToOwner] = await AsyncChannel.open(sock, ToOwner)
+        try:
+            match await channel.receive():
+                case Hello(allocates=True):
+                    # The next engine gets in only after this one's leases and pulls have ended.
+                    async with self._one_engine:
+                        self._send_manifest(sock, channel)
+                        layout = self._manifest.layout
+                        await Holds(channel, layout, self._source, self._puller).serve()
+                case Hello():
+                    self._send_manifest(sock, channel)
+                    await channel.receive()  # a reader has nothing more to say
+        except ConnectionError as error:
+            log.info("a consumer left: %s", error)
+        finally:
+            channel.close()
+
+    def _send_manifest(self, sock: socket.socket, channel: AsyncChannel[ToOwner]) -> None:
+        if sock.fileno() < 0:
+            raise ConnectionResetError("it gave up waiting")
+        data = frame(self._manifest)
+        sent = socket.send_fds(sock, [data], self._handle.fds)
+        channel.write(data[sent:])

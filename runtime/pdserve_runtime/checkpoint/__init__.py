@@ -1,0 +1,1 @@
+"""Finds, reads and checks a model in the Hugging Face layout."""

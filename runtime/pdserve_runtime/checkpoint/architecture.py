@@ -1,0 +1,156 @@
+"""config.json, reduced to what the engine computes with. What it would get wrong is refused."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from pdserve_runtime.checkpoint.files import invalid, read_json
+from pdserve_runtime.errors import FatalError
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+@dataclass(frozen=True)
+class Family:
+    """How an architecture differs from Llama, and what transformers assumes for it."""
+
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    interleaved_rope: bool = False
+    defaults: tuple[tuple[str, Any], ...] = ()
+
+
+FAMILIES = {
+    "LlamaForCausalLM": Family(),
+    "Qwen2ForCausalLM": Family(qkv_bias=True),
+    "MiMoForCausalLM": Family(qkv_bias=True),
+    "Qwen3ForCausalLM": Family(qk_norm=True, defaults=(("head_dim", 128),)),
+    "Ernie4_5ForCausalLM": Family(
+        interleaved_rope=True,
+        defaults=(
+            ("head_dim", 128),
+            ("rms_norm_eps", 1e-5),
+            ("rope_theta", 500_000),
+            ("tie_word_embeddings", True),
+        ),
+    ),
+}
+
+# Options that change the arithmetic, with the values that we implement.
+_ONLY: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "quantization_config": (None,),
+    "use_sliding_window": (False,),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+    "use_mrope": (False,),
+    "dual_chunk_attention_config": (None,),
+    "attn_logit_softcapping": (None,),
+    "final_logit_softcapping": (None,),
+    "is_causal": (True,),
+}
+
+
+class Rope(msgspec.Struct, frozen=True):
+    rope_theta: Positive
+    rope_type: Literal["default", "llama3"] = "default"
+    factor: Positive = 1
+    low_freq_factor: Positive = 1
+    high_freq_factor: Positive = 4
+    original_max_position_embeddings: Count = 8192
+
+
+class Architecture(msgspec.Struct, frozen=True):
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count
+    head_dim: Count
+    max_position_embeddings: Count
+    rope: Rope
+    interleaved_rope: bool
+    qk_norm: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    rms_norm_eps: Positive = 1e-6
+    tie_word_embeddings: bool = False
+
+
+def read_architecture(folder: Path) -> Architecture:
+    path = folder / "config.json"
+    given = read_json(path)
+    family = _family(given)
+    config = {k: v for k, v in (dict(family.defaults) | given).items() if v is not None}
+    try:
+        rope = _rope(config)
+        _refuse_unimplemented(config | rope, family)
+        return _convert(config, family, rope)
+    except KeyError as error:
+        raise invalid(path, f"{error} is missing") from error
+    except (msgspec.ValidationError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise invalid(path, error) from error
+
+
+def _family(config: dict[str, Any]) -> Family:
+    names = config.get("architectures")
+    name = str(names[0]) if isinstance(names, list) and names else None
+    if name is None or name not in FAMILIES:
+        raise FatalError(
+            "UnsupportedModel",
+            f"architecture {name or '(none in config.json)'} is not supported; "
+            f"the builtin engine runs {', '.join(FAMILIES)}",
+        )
+    return FAMILIES[name]
+
+
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4 writes rope_theta and rope_scaling, and 5 writes rope_parameters."""
+    given = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    defaults = {
+        "rope_theta": config.get("rope_theta", 10_000),
+        "rope_type": given.get("type", "default"),
+    }
+    return defaults | given
+
+
+def _refuse_unimplemented(config: dict[str, Any], family: Family) -> None:
+    allowed = _ONLY | {"rope_type": ("default", "llama3")}
+    # Qwen writes a window size even when use_sliding_window is false.
+    if "use_sliding_window" not in config and not (family.qkv_bias or family.qk_norm):
+        allowed["sliding_window"] = (None,)
+    found = [
+        (key, config[key])
+        for key in allowed
+        if config.get(key, allowed[key][0]) not in allowed[key]
+    ]
+    found += [("layer_types", t) for t in config.get("layer_types", []) if t != "full_attention"]
+    if found:
+        key, value = found[0]
+        raise FatalError(
+            "UnsupportedModel", f"config.json sets {key} to {value}, which the builtin engine lacks"
+        )
+
+
+def _convert(config: dict[str, Any], family: Family, rope: dict[str, Any]) -> Architecture:
+    heads = config["num_attention_heads"]
+    all_biases = config.get("use_bias", False)
+    attention_bias = all_biases or (config.get("attention_bias", False) and not family.qkv_bias)
+    defaults = {"num_key_value_heads": heads, "head_dim": config["hidden_size"] // heads}
+    derived = {
+        "rope": rope,
+        "interleaved_rope": family.interleaved_rope,
+        "qk_norm": family.qk_norm,
+        "qkv_bias": family.qkv_bias or attention_bias,
+        "output_bias": attention_bias,
+        "mlp_bias": all_biases or config.get("mlp_bias", False),
+    }
+    architecture = msgspec.convert(defaults | config | derived, Architecture)
+    if heads % architecture.num_key_value_heads or architecture.head_dim % 4:
+        raise ValueError("num_key_value_heads must divide num_attention_heads, and 4 head_dim")
+    return architecture

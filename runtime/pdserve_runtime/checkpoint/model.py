@@ -1,0 +1,69 @@
+"""A checkpoint whose weights are known to match its config."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pdserve_runtime.checkpoint.architecture import Architecture, read_architecture
+from pdserve_runtime.checkpoint.files import invalid
+from pdserve_runtime.checkpoint.shapes import MTP_PREFIX, Shapes, main_shapes, mtp_shapes
+from pdserve_runtime.checkpoint.tensors import StoredTensor, list_tensors
+from pdserve_runtime.errors import FatalError
+
+WEIGHT_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Model:
+    architecture: Architecture
+    weights: dict[str, StoredTensor]  # exactly those that the engine loads
+    mtp_layers: int
+    max_length: int
+
+    @classmethod
+    def open(cls, folder: Path, mtp_folder: Path | None, max_length: int | None) -> Self:
+        architecture = read_architecture(folder)
+        limit = architecture.max_position_embeddings
+        if max_length is not None and max_length > limit:
+            raise FatalError(
+                "UnsupportedModel",
+                f"model.maxLength is {max_length}, but the model has only {limit} positions",
+            )
+        stored = list_tensors(folder)
+        weights = _select(folder, stored, main_shapes(architecture))
+        _refuse_leftovers(
+            {n: t for n, t in stored.items() if n.startswith("model.layers.")}, weights
+        )
+        if mtp_folder is not None:
+            stored = {n: t for n, t in list_tensors(mtp_folder).items() if n.startswith(MTP_PREFIX)}
+            if not stored:
+                raise invalid(mtp_folder, f"no MTP weights ({MTP_PREFIX}.*); set speculative.model")
+            weights |= _select(mtp_folder, stored, mtp_shapes(architecture))
+            _refuse_leftovers(stored, weights)
+        return cls(architecture, weights, int(mtp_folder is not None), max_length or limit)
+
+
+def _select(
+    folder: Path, stored: dict[str, StoredTensor], shapes: Shapes
+) -> dict[str, StoredTensor]:
+    for name, shape in shapes.items():
+        tensor = stored.get(name)
+        if tensor is None:
+            raise invalid(folder, f"no file holds {name}")
+        if tensor.shape != shape:
+            raise invalid(tensor.file, f"{name} is {tensor.shape}, but config.json implies {shape}")
+        if tensor.dtype not in WEIGHT_DTYPES:
+            raise FatalError(
+                "UnsupportedModel",
+                f"{tensor.file}: {name} is {tensor.dtype}, not {' or '.join(WEIGHT_DTYPES)}",
+            )
+    return {name: stored[name] for name in shapes}
+
+
+def _refuse_leftovers(layers: dict[str, StoredTensor], used: dict[str, StoredTensor]) -> None:
+    """A layer weight that we skipped would change every answer without a sign."""
+    for name, tensor in layers.items():
+        if name not in used and not name.endswith(".inv_freq"):
+            raise invalid(
+                tensor.file, f"{name} has no place in the model that config.json describes"
+            )

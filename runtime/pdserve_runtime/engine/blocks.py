@@ -1,0 +1,71 @@
+"""Which blocks are free, who shares the rest, and which hold a prefix worth keeping."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class BlockPool:
+    def __init__(self, blocks: int) -> None:
+        self.size = blocks
+        self._holders = [0] * blocks
+        self._empty = list(reversed(range(blocks)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # a prefix but no holder, oldest first
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def allocate(self, count: int, prefix: Iterable[bytes] = ()) -> tuple[list[int], int] | None:
+        """`count` blocks, and how many leading ones already hold `prefix`; None if too few."""
+        shared = []
+        for key in prefix:
+            if key not in self._block_of:
+                break
+            shared.append(self._block_of[key])
+        if count - len(shared) > self.free - sum(block in self._idle for block in shared):
+            return None
+        self.retain(shared)
+        fresh = [self._take() for _ in range(count - len(shared))]
+        self.retain(fresh)
+        return shared + fresh, len(shared)
+
+    def retain(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._holders[block] += 1
+
+    def release(self, blocks: list[int]) -> None:
+        # Tails go first, since a block is of use only behind those before it.
+        for block in reversed(blocks):
+            assert self._holders[block] > 0, f"block {block} was released twice"
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            if block in self._key_of:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)
+
+    def remember(self, block: int, key: bytes) -> None:
+        """The block is full, and will not be written again while it keeps this key."""
+        if key not in self._block_of and block not in self._key_of:
+            self._block_of[key] = block
+            self._key_of[block] = key
+
+    def check(self, held: Iterable[int]) -> None:
+        """Fails unless `held` accounts for every block that is not free."""
+        expected = [0] * self.size
+        for block in held:
+            expected[block] += 1
+        assert expected == self._holders, "a block is lost or held twice"
+        unheld = [block for block, holders in enumerate(expected) if not holders]
+        assert sorted([*self._empty, *self._idle]) == unheld, "the free lists are wrong"
+
+    def _take(self) -> int:
+        if self._empty:
+            return self._empty.pop()
+        block, _ = self._idle.popitem(last=False)
+        del self._block_of[self._key_of.pop(block)]
+        return block

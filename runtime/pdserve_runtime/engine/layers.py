@@ -1,0 +1,89 @@
+"""The parts of a Llama-family decoder.
+
+They call `_C_ops`, because at one token a step the public wrappers cost as much as the kernels.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import paddle
+from paddle import Tensor, _C_ops
+
+from pdserve_runtime.checkpoint.model import WEIGHT_DTYPES, Model
+from pdserve_runtime.engine.kv import cast
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Weights = Mapping[str, Tensor]
+
+
+class StoredWeights(Mapping[str, Tensor]):
+    """Reads one tensor at a time, so that loading needs little more than the weights."""
+
+    def __init__(self, model: Model, dtype: paddle.dtype) -> None:
+        self._stored, self._dtype = model.weights, dtype
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def __getitem__(self, name: str) -> Tensor:
+        stored = self._stored[name]
+        data = np.fromfile(stored.file, np.uint8, stored.nbytes, offset=stored.offset)
+        values = paddle.to_tensor(data).view(WEIGHT_DTYPES[stored.dtype])
+        return cast(values.reshape(stored.shape), self._dtype)
+
+
+class Linear:
+    def __init__(self, weights: Weights, name: str) -> None:
+        self.weight = weights[f"{name}.weight"]
+        self._bias = weights.get(f"{name}.bias")
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        out = _C_ops.matmul(rows, self.weight, False, True)
+        return out if self._bias is None else _C_ops.add(out, self._bias)
+
+
+class RmsNorm:
+    def __init__(self, weights: Weights, name: str, epsilon: float) -> None:
+        weight = cast(weights[f"{name}.weight"], paddle.float32)
+        # Paddle has no RMS norm on CPU, but its L2 norm differs only by these constants.
+        self._weight = weight * weight.shape[0] ** 0.5
+        self._epsilon = epsilon * weight.shape[0]
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        unit, _ = _C_ops.norm(cast(rows, paddle.float32), -1, self._epsilon, False)
+        return cast(_C_ops.multiply(unit, self._weight), rows.dtype)
+
+
+class DecoderLayer:
+    def __init__(self, weights: Weights, prefix: str, head_dim: int, epsilon: float) -> None:
+        def norm(name: str) -> RmsNorm:
+            return RmsNorm(weights, f"{prefix}.{name}", epsilon)
+
+        self._by_head = [-1, head_dim]
+        self._attention_norm = norm("input_layernorm")
+        self._mlp_norm = norm("post_attention_layernorm")
+        self._head_norms = None
+        if f"{prefix}.self_attn.q_norm.weight" in weights:
+            self._head_norms = norm("self_attn.q_norm"), norm("self_attn.k_norm")
+        self._query, self._key, self._value, self._output = (
+            Linear(weights, f"{prefix}.self_attn.{name}_proj") for name in "qkvo"
+        )
+        self._gate, self._up, self._down = (
+            Linear(weights, f"{prefix}.mlp.{name}_proj") for name in ("gate", "up", "down")
+        )
+
+    def __call__(self, hidden: Tensor, attend: Attend) -> Tensor:
+        normed = self._attention_norm(hidden)
+        queries = _C_ops.reshape(self._query(normed), self._by_head)
+        keys = _C_ops.reshape(self._key(normed), self._by_head)
+        values = _C_ops.reshape(self._value(normed), self._by_head)
+        if self._head_norms:
+            queries, keys = self._head_norms[0](queries), self._head_norms[1](keys)
+        hidden = _C_ops.add(hidden, self._output(attend(queries, keys, values)))
+
+        normed = self._mlp_norm(hidden)
+        inner = _C_ops.multiply(_C_ops.silu(self._gate(normed)), self._up(normed))
+        return _C_ops.add(hidden, self._down(inner))

@@ -1,0 +1,148 @@
+"""The engine's loop: take orders, run a step, report."""
+
+import logging
+import select
+from collections import Counter
+
+import msgspec
+import paddle
+
+from pdserve_runtime.cache.attach import Attachment
+from pdserve_runtime.cache.layout import blocks_for
+from pdserve_runtime.cache.messages import (
+    FromOwner,
+    GrantLease,
+    LeaseEnded,
+    LeaseGranted,
+    PullEnded,
+    ReleaseLease,
+    ToOwner,
+)
+from pdserve_runtime.channel import Channel
+from pdserve_runtime.engine.blocks import BlockPool
+from pdserve_runtime.engine.messages import Abort, Output, Report, Submit, ToEngine
+from pdserve_runtime.engine.runner import Result, Runner
+from pdserve_runtime.engine.scheduler import Limits, Scheduler
+from pdserve_runtime.engine.sequence import Sequence
+from pdserve_runtime.errors import FatalError
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(
+        self, runner: Runner, limits: Limits, cache: Attachment, supervisor: Channel[ToEngine]
+    ) -> None:
+        self._runner, self._cache, self._supervisor = runner, cache, supervisor
+        self._layout = cache.manifest.layout
+        self._pool = BlockPool(self._layout.blocks)
+        self._counted: Counter[str] = Counter()
+        self._scheduler = Scheduler(self._pool, limits, self._tell_owner, self._counted)
+        self._outputs: list[Output] = []
+        self._leases: dict[int, list[int]] = {}
+        self._awaiting_ticket: dict[int, Output] = {}
+
+    def run(self) -> None:
+        """Returns when the supervisor closes its end."""
+        while True:
+            for event in self._hear_owner():
+                self._on_owner(event)
+            try:
+                orders = self._supervisor.drain()
+            except ConnectionError:
+                return
+            for order in orders:
+                self._on_order(order)
+            if self._outputs:
+                self._report()  # a ticket should not wait for the next step
+            batch = self._scheduler.schedule()
+            if batch:
+                for result in self._runner.step(batch):
+                    self._on_result(result)
+            self._report()
+            if not batch:
+                select.select([self._supervisor.fileno(), self._cache.owner.fileno()], [], [])
+
+    def _on_order(self, order: ToEngine) -> None:
+        match order:
+            case Submit():
+                self._scheduler.add(Sequence(order))
+            case Abort():
+                self._scheduler.abort(order.id)
+                if order.id in self._leases:
+                    self._tell_owner(ReleaseLease(order.id))
+
+    def _on_owner(self, event: FromOwner) -> None:
+        match event:
+            case LeaseGranted():
+                output = self._awaiting_ticket.pop(event.id)
+                self._outputs.append(msgspec.structs.replace(output, ticket=event.ticket))
+                self._counted["leases_granted"] += 1
+            case LeaseEnded():
+                self._pool.release(self._leases.pop(event.id))
+                self._counted["leases_expired"] += event.expired
+            case PullEnded():
+                if event.error and not self._scheduler.pulling[event.id].abandoned:
+                    log.warning("%s; computing the prompt here", event.error)
+                self._scheduler.pull_ended(event.id, complete=event.error is None)
+
+    def _on_result(self, result: Result) -> None:
+        sequence = result.sequence
+        if result.broken:
+            self._scheduler.retire(sequence)
+            self._outputs.append(Output(sequence.id, error="the model computed NaN or infinity"))
+            return
+        in_prompt = max(0, min(result.positions, sequence.prompt_length - sequence.computed))
+        tokens = [token.id for token in result.tokens]
+        self._counted.update(
+            prompt_tokens_computed=in_prompt,
+            generated_tokens=len(tokens),
+            drafts_proposed=len(result.checked),
+            drafts_accepted=sum(a == b for a, b in zip(tokens, result.checked, strict=False)),
+        )
+        self._scheduler.advance(sequence, result.positions)
+        if not tokens:
+            return
+        output = Output(sequence.id, result.tokens, result.checked, sequence.finish)
+        if sequence.finish and sequence.wants_lease and sequence.prompt_length > 1:
+            self._lease(sequence)
+            self._awaiting_ticket[sequence.id] = output
+        else:
+            self._outputs.append(output)
+        if sequence.finish:
+            self._scheduler.retire(sequence)
+
+    def _lease(self, sequence: Sequence) -> None:
+        """The peer computes the last position itself, so no hidden state has to cross."""
+        blocks = sequence.blocks[: blocks_for(sequence.prompt_length - 1, self._layout.block_size)]
+        self._pool.retain(blocks)
+        self._leases[sequence.id] = blocks
+        self._tell_owner(GrantLease(sequence.id, blocks, sequence.prompt_digest()))
+
+    def _report(self) -> None:
+        self._counted["bytes_pulled"] = (
+            self._counted.pop("blocks_pulled", 0) * self._layout.block_bytes
+        )
+        leased = len({block for blocks in self._leases.values() for block in blocks})
+        self._supervisor.send(Report(self._outputs, +self._counted, self._pool.free, leased))
+        self._outputs = []
+        self._counted.clear()
+
+    def _hear_owner(self) -> list[FromOwner]:
+        try:
+            return self._cache.owner.drain()
+        except ConnectionError as error:
+            raise _owner_died(error) from error
+
+    def _tell_owner(self, order: ToOwner) -> None:
+        # The owner is about to read or write blocks, from outside Paddle's stream.
+        if self._cache.manifest.device == "gpu":
+            paddle.device.synchronize()
+        try:
+            self._cache.owner.send(order)
+        except ConnectionError as error:
+            raise _owner_died(error) from error
+
+
+def _owner_died(error: ConnectionError) -> FatalError:
+    return FatalError("CacheOwnerDied", f"the engine lost the cache owner: {error}")

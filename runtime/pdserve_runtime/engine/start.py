@@ -1,0 +1,87 @@
+"""The engine's start: load, attach, run the largest step, then serve."""
+
+import socket
+
+import paddle
+
+from pdserve_runtime.cache.attach import attach
+from pdserve_runtime.cache.fingerprint import fingerprint
+from pdserve_runtime.cache.layout import COMPUTE_DTYPE, blocks_for, plan_layout
+from pdserve_runtime.cache.messages import Manifest
+from pdserve_runtime.channel import Channel
+from pdserve_runtime.checkpoint.model import Model
+from pdserve_runtime.contract import Device, PodConfig
+from pdserve_runtime.engine.loop import Engine
+from pdserve_runtime.engine.messages import Sampling, Submit, ToEngine, Warm
+from pdserve_runtime.engine.network import Network
+from pdserve_runtime.engine.runner import Runner
+from pdserve_runtime.engine.scheduler import Limits
+from pdserve_runtime.engine.sequence import Chunk, Sequence
+from pdserve_runtime.errors import FatalError
+from pdserve_runtime.launch import Launch, Stage
+
+
+def serve(launch: Launch, sock: socket.socket) -> None:
+    supervisor: Channel[ToEngine] = Channel(sock, ToEngine)
+    config = launch.config
+    model = launch.open_model()
+    network = load_network(model, config.device)
+
+    supervisor.send(Stage("waiting for the cache"))
+    cache = attach(launch.attach_socket, config.startup_timeout_seconds, allocates=True)
+    _check_identity(cache.manifest, model, config)
+    network.use_cache(cache.arena, cache.manifest.layout)
+
+    supervisor.send(Stage("running its largest step"))
+    limits = Limits(
+        block_size=config.cache.block_size,
+        max_sequences=config.max_sequences,
+        prefill_chunk=launch.options.prefill_chunk,
+        draft_tokens=launch.draft_tokens,
+        mtp=bool(model.mtp_layers),
+        prefix_cache=launch.options.prefix_cache,
+    )
+    runner = Runner(network, limits)
+    _run_largest_step(runner, limits, model.max_length)
+    supervisor.send(Warm())
+    Engine(runner, limits, cache, supervisor).run()
+
+
+def load_network(model: Model, device: Device) -> Network:
+    if device == "gpu" and not paddle.is_compiled_with_cuda():
+        raise FatalError(
+            "NoCudaDevice", "the pod has a GPU, but its Paddle is a CPU build; use the GPU image"
+        )
+    paddle.set_device(device)
+    paddle.set_grad_enabled(False)
+    return Network(model, getattr(paddle, COMPUTE_DTYPE[device]))
+
+
+def _check_identity(manifest: Manifest, model: Model, config: PodConfig) -> None:
+    layout = plan_layout(model, config.cache, config.device, manifest.layout.blocks)
+    expected = fingerprint(model, layout, config.device)
+    if (manifest.layout, manifest.fingerprint) != (layout, expected):
+        raise FatalError(
+            "CacheMismatch",
+            f"the cache has fingerprint {manifest.fingerprint} and {len(manifest.layout.tensors)} "
+            f"tensors, but this engine's model has {expected} and {len(layout.tensors)}",
+        )
+
+
+def _run_largest_step(runner: Runner, limits: Limits, max_length: int) -> None:
+    """A full prompt chunk at the longest context, beside a full batch with all its drafts.
+
+    Memory that would run out under load then runs out before Ready. No block is held yet, so the
+    sequences may share them.
+    """
+    blocks = list(range(blocks_for(max_length, limits.block_size)))
+    batch = []
+    for index in range(limits.max_sequences):
+        drafts = min(limits.draft_tokens, max_length - 2) if index else 0
+        length = 1 if index else max_length - 1
+        sequence = Sequence(Submit(index, [0] * length, Sampling(max_tokens=1)))
+        sequence.blocks, sequence.drafts = blocks, [0] * drafts
+        sequence.computed = max(0, length - limits.prefill_chunk)
+        tokens = sequence.tokens[sequence.computed :] + sequence.drafts
+        batch.append((sequence, Chunk(blocks, sequence.computed, tokens)))
+    runner.step(batch)

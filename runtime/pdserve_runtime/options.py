@@ -1,0 +1,38 @@
+"""The flags that a role's `args` may hold."""
+
+import argparse
+from collections.abc import Sequence
+from typing import NoReturn
+
+from pydantic import BaseModel, Field, ValidationError
+
+from pdserve_runtime.errors import FatalError
+
+
+class Options(BaseModel, frozen=True):
+    threads: int | None = Field(default=None, ge=1)  # None: the container's CPU limit or request
+    prefill_chunk: int = Field(default=512, ge=1)  # prompt tokens in one step
+    lease_seconds: float = Field(default=30, gt=0, allow_inf_nan=False)
+    pull_stall_seconds: float = Field(default=10, gt=0, allow_inf_nan=False)
+    prefix_cache: bool = True
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        known = ", ".join(map(_flag, Options.model_fields))
+        raise FatalError("InvalidArgs", f"{message}; the builtin engine takes {known}")
+
+
+def parse_options(args: Sequence[str]) -> Options:
+    parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for name in Options.model_fields:
+        parser.add_argument(_flag(name))
+    try:
+        return Options(**vars(parser.parse_args(args)))
+    except ValidationError as error:
+        first = error.errors()[0]
+        parser.error(f"{_flag(str(first['loc'][0]))} {first['input']}: {first['msg']}")
+
+
+def _flag(field: str) -> str:
+    return "--" + field.replace("_", "-")

@@ -1,0 +1,94 @@
+"""Follows the ready endpoints of the role Services."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import aiohttp
+import msgspec
+from kubernetes.aio import client, config, dynamic
+
+from pdserve_runtime.contract import HTTP_PORT_NAME, ServiceDiscovery
+
+_WATCH_SECONDS = 30  # then list again, so a silent watch is wrong for no longer
+_REQUEST_SECONDS = 10
+_RETRY_SECONDS = 1
+
+log = logging.getLogger(__name__)
+
+Slice = dict[str, Any]
+
+
+def ready_addresses(slices: list[Slice]) -> set[str]:
+    found = {}  # by pod, since a dual-stack pod is in two slices
+    for one in sorted(slices, key=lambda one: str(one["addressType"]), reverse=True):
+        ports = [p["port"] for p in one.get("ports") or [] if p.get("name") == HTTP_PORT_NAME]
+        for endpoint in one.get("endpoints") or []:
+            # Kubernetes reads a missing condition as true.
+            if ports and endpoint.get("conditions", {}).get("ready") is not False:
+                ip = endpoint["addresses"][0]
+                pod = endpoint.get("targetRef", {}).get("uid", ip)
+                found[pod] = f"[{ip}]:{ports[0]}" if ":" in ip else f"{ip}:{ports[0]}"
+    return set(found.values())
+
+
+async def follow_endpoints(
+    where: ServiceDiscovery, changed: Callable[[set[str]], None]
+) -> NoReturn:
+    """While the API server is away, the last known endpoints stay in use."""
+    config.load_incluster_config()  # type: ignore[no-untyped-call]
+    async with client.ApiClient() as api:
+        # Not awaited, which would run API discovery: the one path that we read is known.
+        untyped = dynamic.DynamicClient(api)  # type: ignore[no-untyped-call]
+        slices = _Slices(untyped, where, changed)
+        while True:
+            try:
+                await slices.list_and_watch()
+            except (
+                client.ApiException,
+                aiohttp.ClientError,
+                OSError,
+                msgspec.DecodeError,
+            ) as error:
+                log.warning("cannot follow EndpointSlices: %r", error)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+
+class _Slices:
+    def __init__(
+        self, api: Any, where: ServiceDiscovery, changed: Callable[[set[str]], None]
+    ) -> None:
+        self._api, self._changed = api, changed
+        self._path = f"/apis/discovery.k8s.io/v1/namespaces/{where.namespace}/endpointslices"
+        self._selector = f"kubernetes.io/service-name in ({','.join(where.services)})"
+
+    async def list_and_watch(self) -> None:
+        async with asyncio.timeout(_REQUEST_SECONDS), await self._get() as response:
+            listing = msgspec.json.decode(await response.read())
+        known = {item["metadata"]["name"]: item for item in listing["items"]}
+        self._changed(ready_addresses(list(known.values())))
+
+        version = listing["metadata"]["resourceVersion"]
+        async with (
+            asyncio.timeout(_WATCH_SECONDS + _REQUEST_SECONDS),
+            await self._get(
+                watch=True, resource_version=version, timeout_seconds=_WATCH_SECONDS
+            ) as response,
+        ):
+            while line := await response.content.readline():
+                change = msgspec.json.decode(line)
+                if change["type"] == "ERROR":
+                    raise client.ApiException(reason=change["object"].get("message"))
+                name = change["object"]["metadata"]["name"]
+                if change["type"] == "DELETED":
+                    known.pop(name, None)
+                else:
+                    known[name] = change["object"]
+                self._changed(ready_addresses(list(known.values())))
+
+    async def _get(self, **query: object) -> aiohttp.ClientResponse:
+        response: aiohttp.ClientResponse = await self._api.request(
+            "get", self._path, label_selector=self._selector, serialize=False, **query
+        )
+        return response

@@ -1,0 +1,57 @@
+"""A guess, from the text alone, at which prompts a pod still has in its cache."""
+
+from collections import OrderedDict
+from itertools import takewhile
+from typing import Any
+
+import msgspec
+import xxhash
+
+_CHUNK_BYTES = 128
+_LONGEST_CHUNKS = 4096
+_REMEMBERED_CHUNKS = 1 << 15
+_CHARS_PER_TOKEN = 4
+
+
+def prompt_chars(body: dict[str, Any]) -> int:
+    """The prompt's length. The router has no tokenizer, so a token id counts as four characters."""
+
+    def length(value: object, depth: int) -> int:
+        if isinstance(value, str):
+            return len(value)
+        if depth and isinstance(value, list):
+            return sum(length(item, depth - 1) for item in value)
+        if depth and isinstance(value, dict):
+            return length(value.get("content", value.get("text")), depth - 1)
+        return _CHARS_PER_TOKEN if isinstance(value, int) else 0
+
+    return length(_prompt(body), depth=4)
+
+
+def prefix_hashes(body: dict[str, Any]) -> list[int]:
+    """One for each whole chunk of the prompt, over all of the prompt up to there."""
+    text = msgspec.json.encode(_prompt(body))[: _CHUNK_BYTES * _LONGEST_CHUNKS]
+    hashes = [0]
+    for end in range(_CHUNK_BYTES, len(text) + 1, _CHUNK_BYTES):
+        hashes.append(xxhash.xxh3_64_intdigest(text[end - _CHUNK_BYTES : end], seed=hashes[-1]))
+    return hashes[1:]
+
+
+def _prompt(body: dict[str, Any]) -> object:
+    return body.get("messages", body.get("prompt"))
+
+
+class RecentPrefixes:
+    def __init__(self) -> None:
+        self._seen: OrderedDict[int, None] = OrderedDict()
+
+    def share(self, hashes: list[int]) -> float:
+        """How much of the prompt was sent here before, from 0 to 1."""
+        return len(list(takewhile(self._seen.__contains__, hashes))) / max(len(hashes), 1)
+
+    def add(self, hashes: list[int]) -> None:
+        for value in reversed(hashes):  # so that tails are forgotten first, as the engine does
+            self._seen[value] = None
+            self._seen.move_to_end(value)
+        while len(self._seen) > _REMEMBERED_CHUNKS:
+            self._seen.popitem(last=False)

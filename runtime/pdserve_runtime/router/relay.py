@@ -1,0 +1,127 @@
+"""Carries one request through its pods, in vLLM's prefill/decode protocol."""
+
+import logging
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from pdserve_runtime.contract import RouterConfig
+from pdserve_runtime.router.pairing import choose_route
+from pdserve_runtime.router.pods import Pod, Pods
+from pdserve_runtime.router.prefixes import prefix_hashes, prompt_chars
+from pdserve_runtime.server.errors import ApiError
+from pdserve_runtime.server.service import END_OF_STREAM, EVENT_STREAM_HEADERS, event, read_body
+
+# An answer that is not streamed is silent until it is whole.
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=1800)
+_ASK_FOR_LEASE = {
+    "do_remote_decode": True,
+    "do_remote_prefill": False,
+    "remote_engine_id": None,
+    "remote_block_ids": None,
+    "remote_host": None,
+    "remote_port": None,
+}
+
+log = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
+
+class Relay:
+    def __init__(self, config: RouterConfig, pods: Pods, http: aiohttp.ClientSession) -> None:
+        self._config, self._pods, self._http = config, pods, http
+
+    async def complete(self, request: web.Request) -> web.StreamResponse:
+        body = await read_body(request, self._config.served_name)
+        body.pop("kv_transfer_params", None)  # a client must not choose whom a pod dials
+        hashes = prefix_hashes(body)
+        hand_off = prompt_chars(body) >= self._config.min_handoff_chars
+        route = choose_route(self._pods.serving(), hashes, hand_off=hand_off)
+        if route is None:
+            raise ApiError(503, "no decode pod is ready")
+        headers = {"X-Request-Id": request.headers.get("X-Request-Id") or uuid.uuid4().hex}
+
+        with route.decode.busy():
+            if route.prefill:
+                route.prefill.prefixes.add(hashes)
+                with route.prefill.busy():
+                    leg = _prefill_leg(body)
+                    async with self._post(route.prefill, request.path, leg, headers) as answer:
+                        if answer.status != 200:
+                            return await _copy(answer, headers)
+                        lease = msgspec.json.decode(await answer.read())["kv_transfer_params"]
+                body["kv_transfer_params"] = lease
+            route.decode.prefixes.add(hashes)
+            async with self._post(route.decode, request.path, body, headers) as answer:
+                if answer.content_type == EVENT_STREAM_HEADERS["Content-Type"]:
+                    return await _stream(request, answer, headers)
+                return await _copy(answer, headers)
+
+    @asynccontextmanager
+    async def _post(
+        self, pod: Pod, path: str, body: Json, headers: dict[str, str]
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with self._http.post(
+                f"http://{pod.address}{path}",
+                data=aiohttp.BytesPayload(
+                    msgspec.json.encode(body), content_type="application/json"
+                ),
+                headers=headers,
+                timeout=_TIMEOUT,
+            ) as answer:
+                yield answer
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _lost(error, headers) from error
+
+
+def _prefill_leg(body: Json) -> Json:
+    # Our pods stop after one token when asked for a lease. The client's own limits stay in, so
+    # that a request which decode would refuse is refused before it holds any blocks.
+    return body | {"stream": False, "kv_transfer_params": _ASK_FOR_LEASE}
+
+
+async def _copy(answer: aiohttp.ClientResponse, headers: dict[str, str]) -> web.Response:
+    kept = {
+        name: answer.headers[name]
+        for name in ("Content-Type", "Retry-After")
+        if name in answer.headers
+    }
+    return web.Response(status=answer.status, body=await answer.read(), headers=headers | kept)
+
+
+async def _stream(
+    request: web.Request, answer: aiohttp.ClientResponse, headers: dict[str, str]
+) -> web.StreamResponse:
+    response = web.StreamResponse(headers=EVENT_STREAM_HEADERS | headers)
+    with suppress(ConnectionError):  # the client left
+        await response.prepare(request)
+        async for events in _whole_events(answer, headers):
+            await response.write(events)
+        await response.write_eof()
+    return response
+
+
+async def _whole_events(
+    answer: aiohttp.ClientResponse, headers: dict[str, str]
+) -> AsyncIterator[bytes]:
+    """A stream that breaks off ends in an error event, never in half of one or in silence."""
+    rest = b""
+    try:
+        while data := await answer.content.readany():
+            events, end, rest = (rest + data).rpartition(b"\n\n")
+            if events:
+                yield events + end
+    except (aiohttp.ClientError, TimeoutError) as error:
+        yield event(_lost(error, headers).body()) + END_OF_STREAM
+
+
+def _lost(error: Exception, headers: dict[str, str]) -> ApiError:
+    log.warning("request %s: lost its pod: %s", headers["X-Request-Id"], error)
+    return ApiError(502, f"the connection to a model pod failed ({type(error).__name__})")

@@ -1,0 +1,76 @@
+"""The completion routes of a model pod."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from functools import partial
+
+import msgspec
+from aiohttp import web
+
+from pdserve_runtime.server.choices import Delta, run_choices
+from pdserve_runtime.server.engine_link import EngineLink
+from pdserve_runtime.server.errors import ApiError
+from pdserve_runtime.server.job import AnyRequest, Job, Served, make_job
+from pdserve_runtime.server.requests import ChatRequest, CompletionRequest, parse_request
+from pdserve_runtime.server.responses import Answer
+from pdserve_runtime.server.service import (
+    END_OF_STREAM,
+    EVENT_STREAM_HEADERS,
+    event,
+    models_route,
+    read_body,
+)
+
+
+class Api:
+    def __init__(self, served_name: str) -> None:
+        self._name = served_name
+        self._backend: tuple[Served, EngineLink] | None = None
+
+    def open(self, served: Served, link: EngineLink) -> None:
+        self._backend = served, link
+
+    def close(self) -> None:
+        self._backend = None
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            models_route(self._name),
+            web.post("/v1/chat/completions", partial(self._complete, ChatRequest)),
+            web.post("/v1/completions", partial(self._complete, CompletionRequest)),
+        ]
+
+    async def _complete(self, kind: type[AnyRequest], http: web.Request) -> web.StreamResponse:
+        body = await read_body(http, self._name)
+        if self._backend is None:
+            raise ApiError(503, "this pod is not ready; see its /status")
+        served, link = self._backend
+        job = await asyncio.to_thread(lambda: make_job(parse_request(body, kind), served))
+        answer = Answer(job, self._name, served.tokenizer)
+        async with aclosing(run_choices(job, link, served.tokenizer)) as deltas:
+            if job.request.stream:
+                return await _stream(http, job, answer, deltas)
+            choices = [Delta(index) for index in range(len(job.prompts) * job.choices)]
+            async for delta in deltas:
+                choices[delta.index].extend(delta)
+        return web.json_response(body=msgspec.json.encode(answer.whole(choices)))
+
+
+async def _stream(
+    http: web.Request, job: Job, answer: Answer, deltas: AsyncGenerator[Delta]
+) -> web.StreamResponse:
+    first = await anext(deltas)  # until here, a failure can still have its own status
+    response = web.StreamResponse(headers=EVENT_STREAM_HEADERS)
+    with suppress(ConnectionError):  # the client left
+        await response.prepare(http)
+        await response.write(event(answer.chunk(first)))
+        try:
+            async for delta in deltas:
+                await response.write(event(answer.chunk(delta)))
+            if job.request.stream_options.include_usage:
+                await response.write(event(answer.usage_chunk()))
+        except ApiError as error:
+            await response.write(event(error.body()))
+        await response.write_eof(END_OF_STREAM)
+    return response

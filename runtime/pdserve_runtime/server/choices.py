@@ -1,0 +1,96 @@
+"""Runs every choice of a job, and merges their text into one stream."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+import msgspec
+
+from pdserve_runtime.engine.messages import FinishReason, Token
+from pdserve_runtime.server.engine_link import EngineLink
+from pdserve_runtime.server.job import Job
+from pdserve_runtime.server.requests import ChatRequest
+from pdserve_runtime.server.text import TextStream
+from pdserve_runtime.server.tokenizer import ModelTokenizer
+from pdserve_runtime.transfer.wire import Ticket
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # so that choice 1 of one seed is not choice 0 of the next
+
+
+@dataclass
+class Delta:
+    index: int
+    text: str = ""
+    tokens: list[Token] = field(default_factory=list)
+    finish: FinishReason | None = None
+    ticket: Ticket | None = None
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.tokens += later.tokens
+        self.finish, self.ticket = later.finish, later.ticket
+
+
+async def run_choices(
+    job: Job, link: EngineLink, tokenizer: ModelTokenizer
+) -> AsyncGenerator[Delta]:
+    queue: asyncio.Queue[Delta | Exception] = asyncio.Queue()
+    prefilled = [asyncio.Event() for _ in job.prompts]
+
+    async def pump(index: int) -> None:
+        prompt, choice = divmod(index, job.choices)
+        try:
+            if choice:
+                await prefilled[prompt].wait()  # then the prefix cache has the prompt
+            async with aclosing(_one_choice(job, index, link, tokenizer)) as deltas:
+                async for delta in deltas:
+                    prefilled[prompt].set()
+                    queue.put_nowait(delta)
+        except Exception as error:
+            queue.put_nowait(error)
+
+    unfinished = len(job.prompts) * job.choices
+    tasks = [asyncio.create_task(pump(index)) for index in range(unfinished)]
+    try:
+        while unfinished:
+            item = await queue.get()
+            if isinstance(item, Exception):
+                raise item
+            unfinished -= item.finish is not None
+            yield item
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _one_choice(
+    job: Job, index: int, link: EngineLink, tokenizer: ModelTokenizer
+) -> AsyncGenerator[Delta]:
+    prompt, rules = job.prompts[index // job.choices]
+    seed = (rules.seed + index % job.choices * _SEED_STRIDE) % (1 << 64)
+    rules = msgspec.structs.replace(rules, seed=seed)
+    # A completion carries on the prompt's text, while a chat answer starts its own.
+    before = [] if isinstance(job.request, ChatRequest) else prompt
+    text = TextStream(
+        tokenizer.inner, before, job.stops, skip_special=job.request.skip_special_tokens
+    )
+    ticket = job.ticket if index == 0 else None
+    count = 0
+    outputs = link.generate(prompt, rules, wants_lease=job.wants_lease, ticket=ticket)
+    async with aclosing(outputs):
+        async for output in outputs:
+            delta = Delta(index, ticket=output.ticket)
+            for token in output.tokens:
+                count += 1
+                delta.tokens.append(token)
+                if token.id not in rules.stop_tokens:
+                    delta.text += text.add(token.id, may_stop=count > rules.min_tokens)
+                if text.stopped:
+                    break
+            if output.finish:
+                delta.text += text.finish()
+            delta.finish = "stop" if text.stopped else output.finish
+            yield delta
+            if delta.finish:
+                return

@@ -1,0 +1,155 @@
+"""A request in the engine's terms: token ids and sampling rules, checked against the model."""
+
+import secrets
+from dataclasses import dataclass
+
+from pdserve_runtime.engine.messages import Sampling
+from pdserve_runtime.server.errors import ApiError
+from pdserve_runtime.server.requests import (
+    MAX_CHOICES,
+    ChatRequest,
+    CompletionRequest,
+    TransferParams,
+)
+from pdserve_runtime.server.tokenizer import ModelTokenizer
+from pdserve_runtime.transfer.wire import Ticket
+
+_COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
+
+AnyRequest = ChatRequest | CompletionRequest
+
+
+@dataclass(frozen=True)
+class Served:
+    tokenizer: ModelTokenizer
+    max_length: int
+
+
+@dataclass(frozen=True)
+class Job:
+    request: AnyRequest
+    prompts: list[tuple[list[int], Sampling]]
+    choices: int  # for each prompt
+    stops: list[str]
+    wants_lease: bool
+    ticket: Ticket | None  # for the first prompt
+
+
+def make_job(request: AnyRequest, served: Served) -> Job:
+    prompts = _tokenize(request, served.tokenizer)
+    if len(prompts) * request.n > MAX_CHOICES:
+        raise ApiError(400, f"prompts times n must be at most {MAX_CHOICES}", param="n")
+    _check_tokens("stop_token_ids", request.stop_token_ids, served)
+    _check_tokens("logit_bias", list(request.logit_bias), served)
+    ruled = [(prompt, _sampling(request, prompt, served)) for prompt in prompts]
+    stops = [request.stop] if isinstance(request.stop, str) else request.stop
+    wants_lease = bool(request.kv_transfer_params.do_remote_decode)
+    return Job(
+        request=request,
+        # A lease covers one prompt, and the router drops the rest of a prefill's answer.
+        prompts=ruled[:1] if wants_lease else ruled,
+        choices=1 if wants_lease else request.n,
+        stops=[stop for stop in stops if stop and not wants_lease],
+        wants_lease=wants_lease,
+        ticket=_ticket(request.kv_transfer_params),
+    )
+
+
+def transfer_params(ticket: Ticket) -> TransferParams:
+    return TransferParams(
+        do_remote_decode=False,
+        do_remote_prefill=True,
+        remote_engine_id=ticket.incarnation,
+        remote_host=ticket.host,
+        remote_port=ticket.port,
+        remote_lease=ticket.lease,
+    )
+
+
+def _ticket(given: TransferParams) -> Ticket | None:
+    if not given.do_remote_prefill:
+        return None
+    if given.remote_host and given.remote_port and given.remote_engine_id and given.remote_lease:
+        return Ticket(
+            given.remote_host, given.remote_port, given.remote_engine_id, given.remote_lease
+        )
+    raise ApiError(
+        400, "kv_transfer_params must be those that a prefill pod gave", param="kv_transfer_params"
+    )
+
+
+def _tokenize(request: AnyRequest, tokenizer: ModelTokenizer) -> list[list[int]]:
+    if isinstance(request, ChatRequest):
+        variables = {"add_generation_prompt": request.add_generation_prompt}
+        messages = [message.for_template() for message in request.messages]
+        text = tokenizer.render_chat(messages, request.chat_template_kwargs | variables)
+        return [tokenizer.encode(text, add_special_tokens=False)]
+
+    items = [request.prompt] if isinstance(request.prompt, str) else request.prompt
+    ids = [item for item in items if isinstance(item, int)]
+    if len(ids) == len(items):
+        return [ids]
+    if ids or len(items) > MAX_CHOICES:
+        raise ApiError(
+            400,
+            f"prompt must be text, token ids, or a list of at most {MAX_CHOICES} of either",
+            param="prompt",
+        )
+    special = request.add_special_tokens
+    return [
+        tokenizer.encode(item, add_special_tokens=special) if isinstance(item, str) else item
+        for item in items
+        if not isinstance(item, int)
+    ]
+
+
+def _sampling(request: AnyRequest, prompt: list[int], served: Served) -> Sampling:
+    chat = isinstance(request, ChatRequest)
+    field = "messages" if chat else "prompt"
+    if not prompt:
+        raise ApiError(400, "the prompt has no tokens", param=field)
+    _check_tokens(field, prompt, served)
+    room = served.max_length - len(prompt)
+    asked = request.max_completion_tokens or request.max_tokens
+    if room < (asked or 1):
+        raise ApiError(
+            400,
+            f"the maximum context length is {served.max_length} tokens, but the prompt has "
+            f"{len(prompt)} and the answer needs {asked or 1}",
+            param=field,
+            code="context_length_exceeded",
+        )
+    max_tokens = asked or (
+        room if chat else min(room, max(_COMPLETION_MAX_TOKENS, request.min_tokens))
+    )
+    if request.kv_transfer_params.do_remote_decode:
+        max_tokens = 1
+    elif request.min_tokens > max_tokens:
+        raise ApiError(400, f"min_tokens is above the {max_tokens} allowed", param="min_tokens")
+
+    if isinstance(request, ChatRequest):
+        logprobs = request.top_logprobs if request.logprobs else None
+    else:
+        logprobs = request.logprobs
+    end_tokens = () if request.ignore_eos else served.tokenizer.end_tokens
+    return Sampling(
+        max_tokens=max_tokens,
+        min_tokens=request.min_tokens,
+        stop_tokens=(*end_tokens, *request.stop_token_ids),
+        seed=secrets.randbits(64) if request.seed is None else request.seed % (1 << 64),
+        temperature=request.temperature,
+        top_p=request.top_p,
+        top_k=max(request.top_k, 0),
+        min_p=request.min_p,
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        repetition_penalty=request.repetition_penalty,
+        logit_bias=request.logit_bias,
+        logprobs=logprobs,
+    )
+
+
+def _check_tokens(field: str, tokens: list[int], served: Served) -> None:
+    size = served.tokenizer.vocab_size
+    if tokens and max(tokens) >= size:
+        raise ApiError(400, f"token {max(tokens)} is outside the vocabulary of {size}", param=field)

@@ -1,0 +1,102 @@
+"""The JSON of answers, whole or streamed."""
+
+import time
+import uuid
+from collections import Counter
+from typing import Any
+
+from pdserve_runtime.engine.messages import Token
+from pdserve_runtime.server.choices import Delta
+from pdserve_runtime.server.job import Job, transfer_params
+from pdserve_runtime.server.requests import ChatRequest
+from pdserve_runtime.server.tokenizer import ModelTokenizer
+
+Json = dict[str, Any]
+
+
+class Answer:
+    def __init__(self, job: Job, model: str, tokenizer: ModelTokenizer) -> None:
+        self._job, self._tokenizer = job, tokenizer
+        self._chat = isinstance(job.request, ChatRequest)
+        self._head = {
+            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._chunk_kind = "chat.completion.chunk" if self._chat else "text_completion"
+        self._generated: Counter[int] = Counter()
+        self._offsets: Counter[int] = Counter()
+
+    def whole(self, choices: list[Delta]) -> Json:
+        body = self._head | {
+            "object": "chat.completion" if self._chat else "text_completion",
+            "choices": [self._choice(choice, "message") for choice in choices],
+            "usage": self._usage(),
+        }
+        if self._job.wants_lease:
+            ticket = choices[0].ticket
+            body["kv_transfer_params"] = ticket and transfer_params(ticket)
+        return body
+
+    def chunk(self, delta: Delta) -> Json:
+        body = self._head | {"object": self._chunk_kind, "choices": [self._choice(delta, "delta")]}
+        if delta.ticket:
+            body["kv_transfer_params"] = transfer_params(delta.ticket)
+        return body
+
+    def usage_chunk(self) -> Json:
+        return self._head | {"object": self._chunk_kind, "choices": [], "usage": self._usage()}
+
+    def _choice(self, delta: Delta, chat_key: str) -> Json:
+        choice: Json = {"index": delta.index}
+        if self._chat:
+            role = {} if self._generated[delta.index] else {"role": "assistant"}
+            choice[chat_key] = role | {"content": delta.text}
+        else:
+            choice["text"] = delta.text
+        self._generated[delta.index] += len(delta.tokens)
+        choice |= {"logprobs": self._logprobs(delta), "finish_reason": delta.finish}
+        if self._job.request.return_token_ids:
+            choice["token_ids"] = [token.id for token in delta.tokens]
+        return choice
+
+    def _usage(self) -> Json:
+        prompt = sum(len(tokens) for tokens, _ in self._job.prompts)
+        generated = self._generated.total()
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+        }
+
+    def _logprobs(self, delta: Delta) -> Json | None:
+        if delta.tokens[0].logprob is None:
+            return None
+        if self._chat:
+            return {"content": [self._chat_logprob(token) for token in delta.tokens]}
+        texts = [self._text(token.id) for token in delta.tokens]
+        offsets = []
+        for text in texts:
+            offsets.append(self._offsets[delta.index])
+            self._offsets[delta.index] += len(text)
+        return {
+            "tokens": texts,
+            "token_logprobs": [token.logprob for token in delta.tokens],
+            "top_logprobs": [
+                # Partial characters all read the same, and the likeliest should win the key.
+                {self._text(other): logprob for other, logprob in reversed(token.alternatives)}
+                for token in delta.tokens
+            ],
+            "text_offset": offsets,
+        }
+
+    def _chat_logprob(self, token: Token) -> Json:
+        def entry(token_id: int, logprob: float | None) -> Json:
+            spelling = list(self._tokenizer.token_bytes(token_id))
+            return {"token": self._text(token_id), "logprob": logprob, "bytes": spelling}
+
+        alternatives = [entry(*other) for other in token.alternatives]
+        return entry(token.id, token.logprob) | {"top_logprobs": alternatives}
+
+    def _text(self, token_id: int) -> str:
+        return self._tokenizer.token_bytes(token_id).decode(errors="replace")

@@ -1,0 +1,95 @@
+"""What the supervisor and the router share as HTTP processes."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+from pydantic import BaseModel, ValidationError
+
+from pdserve_runtime.contract import CONFIG_ENV
+from pdserve_runtime.errors import FatalError
+from pdserve_runtime.server.errors import ApiError, openai_errors
+
+MAX_BODY_BYTES = 16 << 20
+EVENT_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+END_OF_STREAM = b"data: [DONE]\n\n"
+
+Config = TypeVar("Config", bound=BaseModel)
+
+
+def read_config(kind: type[Config]) -> Config:
+    try:
+        return kind.model_validate_json(os.environ.get(CONFIG_ENV, ""))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, [CONFIG_ENV, *first["loc"]]))
+        raise FatalError("InvalidConfig", f"{where}: {first['msg']}") from error
+
+
+def cancel_on_signals(first: Callable[[], None] = lambda: None) -> None:
+    """SIGTERM or SIGINT cancels the calling task, once, so that its clean-up is not cut short."""
+    task = asyncio.current_task()
+    assert task is not None
+
+    def stop() -> None:
+        if not task.cancelling():
+            first()
+            task.cancel()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+
+
+@asynccontextmanager
+async def listen(host: str, port: int, routes: list[web.RouteDef]) -> AsyncIterator[None]:
+    app = web.Application(middlewares=[openai_errors], client_max_size=MAX_BODY_BYTES)
+    app.add_routes(routes)
+    # Cancelling the handler of a client that left is what frees its blocks.
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host or None, port, backlog=1024).start()
+        except OSError as error:
+            raise FatalError("PortInUse", f"cannot listen on port {port}: {error}") from error
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def models_route(name: str) -> web.RouteDef:
+    model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "pdserve"}
+
+    async def models(_: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": [model]})
+
+    return web.get("/v1/models", models)
+
+
+async def read_body(request: web.Request, served_name: str) -> dict[str, Any]:
+    try:
+        body = msgspec.json.decode(await request.read(), type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ApiError(400, f"the body must be a JSON object: {error}") from error
+    if body.get("model") not in (None, "", served_name):
+        raise ApiError(
+            404,
+            f"the model {str(body['model'])[:200]!r} is not served here; {served_name!r} is",
+            param="model",
+            code="model_not_found",
+        )
+    return body
+
+
+def event(data: object) -> bytes:
+    return b"data: " + msgspec.json.encode(data) + b"\n\n"

@@ -1,0 +1,60 @@
+"""Turns a stream of tokens into text that never splits a character or leaks a stop string."""
+
+from tokenizers import Tokenizer
+
+_INCOMPLETE = "\ufffd"
+_CONTEXT = 4  # earlier tokens decoded again, since a leading space can depend on them
+_LONGEST_WAIT = 16  # tokens; by then a replacement character is really in the text
+
+
+class TextStream:
+    def __init__(
+        self, tokenizer: Tokenizer, before: list[int], stops: list[str], *, skip_special: bool
+    ) -> None:
+        self._tokenizer, self._stops, self._skip_special = tokenizer, stops, skip_special
+        self._context = before[-_CONTEXT:]
+        self._pending: list[int] = []
+        self._held = ""
+        self.stopped = False
+
+    def add(self, token: int, *, may_stop: bool = True) -> str:
+        """The text that is now safe to send."""
+        self._pending.append(token)
+        text = self._decode_pending()
+        if text.endswith(_INCOMPLETE) and len(self._pending) < _LONGEST_WAIT:
+            return ""
+        if text:
+            self._context = self._pending
+        self._pending = []
+        self._held += text
+        if may_stop:
+            return self._release()
+        return self._take(len(self._held))
+
+    def finish(self) -> str:
+        if self.stopped:
+            return ""
+        self._held += self._decode_pending()
+        released = self._release()
+        return released if self.stopped else released + self._held
+
+    def _decode_pending(self) -> str:
+        before, both, alone = (
+            str(self._tokenizer.decode(tokens, skip_special_tokens=self._skip_special))
+            for tokens in (self._context, self._context + self._pending, self._pending)
+        )
+        return both[len(before) :] if both.startswith(before) else alone
+
+    def _release(self) -> str:
+        found = [index for stop in self._stops if (index := self._held.find(stop)) >= 0]
+        if found:
+            self.stopped = True
+            return self._take(min(found))
+        for start in range(len(self._held)):
+            if any(stop.startswith(self._held[start:]) for stop in self._stops):
+                return self._take(start)
+        return self._take(len(self._held))
+
+    def _take(self, length: int) -> str:
+        taken, self._held = self._held[:length], self._held[length:]
+        return taken

@@ -1,0 +1,73 @@
+"""A child process and the channel to it."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Generic
+
+from pdserve_runtime.channel import AsyncChannel, Incoming
+from pdserve_runtime.errors import FatalError
+from pdserve_runtime.launch import LAUNCH_ENV, Crash, Fatal, Launch
+
+_EXIT_SECONDS = 5
+
+
+class Child(Generic[Incoming]):
+    def __init__(
+        self, process: asyncio.subprocess.Process, channel: AsyncChannel[Incoming]
+    ) -> None:
+        self.process, self.channel = process, channel
+        self._crash = ""
+
+    async def messages(self) -> AsyncIterator[Incoming]:
+        """Ends when the child does. A fatal cause that it reports is raised here."""
+        with suppress(ConnectionError):
+            while True:
+                message = await self.channel.receive()
+                if isinstance(message, Fatal):
+                    raise FatalError(message.reason, message.message)
+                if isinstance(message, Crash):
+                    self._crash = message.message
+                else:
+                    yield message
+
+    async def wait(self) -> str:
+        """Says how it ended, and kills it if it takes long."""
+        try:
+            await asyncio.wait_for(self.process.wait(), _EXIT_SECONDS)
+        except TimeoutError:
+            with suppress(ProcessLookupError):
+                self.process.kill()
+        code = await self.process.wait()
+        if self._crash:
+            return f"raised {self._crash}"
+        if code == -signal.SIGKILL:
+            return "was killed by SIGKILL, as happens when memory runs out"
+        return (
+            f"was killed by {signal.strsignal(-code)}" if code < 0 else f"exited with code {code}"
+        )
+
+
+@asynccontextmanager
+async def start_child(module: str, launch: Launch, incoming: Any) -> AsyncIterator[Child[Any]]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", module, str(theirs.fileno())),
+            pass_fds=[theirs.fileno()],
+            # numpy's own BLAS threads would never work, but would cost memory in each process.
+            env=os.environ | {LAUNCH_ENV: launch.model_dump_json(), "OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,  # Ctrl-C reaches only the supervisor, which stops them in order
+        )
+    child: Child[Any] = Child(process, await AsyncChannel.open(ours, incoming | Fatal | Crash))
+    try:
+        yield child
+    finally:
+        with suppress(ProcessLookupError):
+            process.terminate()
+        await child.wait()
+        child.channel.close()

@@ -1,0 +1,125 @@
+"""Keeps the cache owner and the engine running."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import NoReturn
+
+from pdserve_runtime.cache.devices import find_memory
+from pdserve_runtime.cache.messages import Manifest
+from pdserve_runtime.checkpoint.hub import fetch_model, fetch_weights
+from pdserve_runtime.contract import PodConfig
+from pdserve_runtime.engine.messages import FromEngine, Report, Warm
+from pdserve_runtime.errors import FatalError
+from pdserve_runtime.launch import Launch, Stage
+from pdserve_runtime.options import Options
+from pdserve_runtime.server.api import Api
+from pdserve_runtime.server.engine_link import EngineLink
+from pdserve_runtime.server.job import Served
+from pdserve_runtime.server.tokenizer import ModelTokenizer
+from pdserve_runtime.supervisor.child import Child, start_child
+from pdserve_runtime.supervisor.state import PodState
+
+OWNER_MODULE = "pdserve_runtime.cache"
+ENGINE_MODULE = "pdserve_runtime.engine"
+_FAILED_STARTS = 3  # in a row; after that the kubelet's back-off is the better tool
+
+log = logging.getLogger(__name__)
+
+
+class Pod:
+    def __init__(self, config: PodConfig, state: PodState, api: Api) -> None:
+        self._config, self._state, self._api = config, state, api
+
+    async def run(self, options: Options, folder: Path) -> NoReturn:
+        """Ends only by cancellation or with a fatal cause."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._enforce_startup_deadline())
+                launch, served = await asyncio.to_thread(self._prepare, options, folder)
+                self._state.model_fetched()
+                # The engine is inside the owner's block, so the owner exits last.
+                async with (
+                    start_child(OWNER_MODULE, launch, Stage | Manifest) as owner,
+                    asyncio.TaskGroup() as followers,
+                ):
+                    followers.create_task(self._follow_owner(owner))
+                    followers.create_task(self._keep_engine(launch, served))
+        except* FatalError as errors:
+            raise _first(errors) from None
+        raise AssertionError("a follower returned")
+
+    def _prepare(self, options: Options, folder: Path) -> tuple[Launch, Served]:
+        config = self._config
+        find_memory(config)  # a missing GPU should not wait for a download
+        model_folder = fetch_model(config.model.name, config.model.revision)
+        mtp_folder = None
+        if config.speculative and config.speculative.method == "mtp":
+            name = config.speculative.model
+            mtp_folder = fetch_weights(name) if name else model_folder
+        launch = Launch(
+            config=config,
+            options=options,
+            model_folder=model_folder,
+            mtp_folder=mtp_folder,
+            attach_socket=folder / "cache.sock",
+        )
+        model = launch.open_model()
+        tokenizer = ModelTokenizer(model_folder, model.architecture.vocab_size)
+        return launch, Served(tokenizer, model.max_length)
+
+    async def _enforce_startup_deadline(self) -> NoReturn:
+        state, seconds = self._state, self._config.startup_timeout_seconds
+        while await state.wait(lambda: state.phase == "Ready", seconds):
+            await state.wait(lambda: state.phase == "Recovering", None)
+        raise FatalError("StartupTimeout", f"not ready after {seconds:g} s; still at {state.stage}")
+
+    async def _follow_owner(self, owner: Child[Stage | Manifest]) -> NoReturn:
+        async for message in owner.messages():
+            if isinstance(message, Stage):
+                self._state.owner_reached(message.name)
+            else:
+                self._state.cache_ready(message)
+        self._state.stop()
+        raise FatalError("CacheOwnerDied", f"the cache owner {await owner.wait()}")
+
+    async def _keep_engine(self, launch: Launch, served: Served) -> NoReturn:
+        failed_starts = 0
+        while True:
+            async with start_child(ENGINE_MODULE, launch, FromEngine) as engine:
+                self._state.engine_reached("loading weights")
+                warmed = await self._follow_engine(engine, served)
+                self._state.engine_died()
+                ending = await engine.wait()
+            log.warning("the engine %s", ending)
+            failed_starts = 0 if warmed else failed_starts + 1
+            if failed_starts == _FAILED_STARTS:
+                raise FatalError(
+                    "EngineCrashed", f"the engine failed {failed_starts} starts; last it {ending}"
+                )
+
+    async def _follow_engine(self, engine: Child[FromEngine], served: Served) -> bool:
+        link = EngineLink(engine.channel.send)
+        warmed = False
+        try:
+            async for message in engine.messages():
+                match message:
+                    case Stage():
+                        self._state.engine_reached(message.name)
+                    case Warm():
+                        warmed = True
+                        self._api.open(served, link)
+                        self._state.engine_warm()
+                    case Report():
+                        self._state.counters.update(message.counted)
+                        self._state.free_blocks = message.free_blocks
+                        self._state.leased_blocks = message.leased_blocks
+                        link.deliver(message.outputs)
+        finally:
+            self._api.close()
+            link.close()
+        return warmed
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -1,0 +1,60 @@
+"""Unguessable, expiring rights to read some blocks."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from pdserve_runtime.cache.arena import Blocks
+
+
+class RefusalError(Exception):
+    """A request that gets no bytes, with the reason to give the peer."""
+
+
+@dataclass
+class Lease:
+    blocks: Blocks
+    prompt_digest: bytes
+    expires: float
+    on_end: Callable[[bool], object]  # told whether it expired
+
+
+class Leases:
+    """Safe for threads. A lease cannot end while its blocks are being copied."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._lock = threading.RLock()
+        self._leases: dict[str, Lease] = {}
+
+    def grant(self, blocks: Blocks, prompt_digest: bytes, on_end: Callable[[bool], object]) -> str:
+        secret = secrets.token_urlsafe(24)
+        with self._lock:
+            expires = time.monotonic() + self._seconds
+            self._leases[secret] = Lease(blocks, prompt_digest, expires, on_end)
+        return secret
+
+    @contextmanager
+    def use(self, secret: str) -> Iterator[Lease]:
+        """Each use renews the lease, so a long transfer that makes progress keeps it."""
+        with self._lock:
+            lease = self._leases.get(secret)
+            if lease is None:
+                raise RefusalError("the lease is unknown, used, expired or revoked")
+            yield lease
+            lease.expires = time.monotonic() + self._seconds
+
+    def end(self, secret: str, *, expired: bool = False) -> None:
+        with self._lock:
+            lease = self._leases.pop(secret, None)
+            if lease is not None:
+                lease.on_end(expired)
+
+    def end_expired(self) -> None:
+        now = time.monotonic()
+        with self._lock:
+            for secret in [s for s, lease in self._leases.items() if lease.expires <= now]:
+                self.end(secret, expired=True)
