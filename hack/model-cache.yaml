@@ -5,6 +5,7 @@ kind: PersistentVolume
 metadata: {name: model-cache}
 spec:
   storageClassName: ""
+  claimRef: {name: model-cache, namespace: default}
   capacity: {storage: 10Gi}
   accessModes: [ReadWriteMany]
   hostPath:

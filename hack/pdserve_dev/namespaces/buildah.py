@@ -19,8 +19,9 @@ _BASE_PACKAGES = "ca-certificates,python3-venv"
 _POLICY = paths.BUILD / "policy.json"
 
 
-def ensure_base_image() -> None:
-    """Debian with Python, which stands in for the Dockerfile's default base image."""
+def prepare() -> None:
+    """Make the base image: Debian with Python, in place of the Dockerfile's default."""
+    _run("rm", "--all")  # the working containers of an interrupted build
     _POLICY.write_text(json.dumps({"default": [{"type": "insecureAcceptAnything"}]}))
     caching.once(paths.BUILD / "base.stamp", (_BASE_SUITE, _BASE_PACKAGES), _make_base_image)
 

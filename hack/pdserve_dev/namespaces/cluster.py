@@ -38,7 +38,7 @@ class NamespaceCluster(Cluster):
 
     def load_images(self) -> dict[str, str]:
         with caching.locked(paths.BUILD / "lock"):
-            buildah.ensure_base_image()
+            buildah.prepare()
             ids = {}
             for target, tag in images.TAGS.items():
                 with step(f"Building and loading {tag} (minutes if its dependencies are new)"):
