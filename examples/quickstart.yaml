@@ -6,6 +6,7 @@ metadata:
 spec:
   model:
     name: HuggingFaceTB/SmolLM2-135M-Instruct
+    maxLength: 2048 # a pod tries its longest step before it turns Ready, which is slow on CPU
   cache:
     dtype: block_wise_fp8
     size: 256Mi

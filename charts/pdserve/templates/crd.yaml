@@ -158,7 +158,8 @@ spec:
                 x-kubernetes-validations: &id001
                 - fieldPath: .resources
                   message: set gpus instead of nvidia.com/gpu
-                  rule: '!(''nvidia.com/gpu'' in self.resources.requests) && !(''nvidia.com/gpu'' in self.resources.limits)'
+                  rule: '!(''nvidia.com/gpu'' in self.?resources.?requests.orValue({})) && !(''nvidia.com/gpu''
+                    in self.?resources.?limits.orValue({}))'
                 default: {}
                 description: The pods that compute prompts. With no replicas, decode pods do their own
                   prefill.

@@ -99,8 +99,9 @@ class RoleSpec(ApiModel):
         Rule(
             field="resources",
             message=f"set gpus instead of {GPU_RESOURCE}",
-            cel=f"!('{GPU_RESOURCE}' in self.resources.requests)"
-            f" && !('{GPU_RESOURCE}' in self.resources.limits)",
+            # The API server also tries a rule on the bare default, {}, so nothing may be assumed.
+            cel=f"!('{GPU_RESOURCE}' in self.?resources.?requests.orValue({{}}))"
+            f" && !('{GPU_RESOURCE}' in self.?resources.?limits.orValue({{}}))",
             holds=lambda role: GPU_RESOURCE not in role.resources.requests | role.resources.limits,
         ),
     )
