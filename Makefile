@@ -50,7 +50,7 @@ bench: setup ## Run the benchmarks
 	$(CLUSTER) with python -m benchmarks.readiness
 
 crds: setup ## Regenerate the CRD from the models
-	hack/generate-crds
+	"$(BIN)/python" hack/generate-crds
 
 constraints: ## Pin new dependencies in constraints.txt
 	@$(PYTHON) hack/pin-constraints

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -72,14 +72,20 @@ def started(command: Command, *, env: Environment | None = None) -> Iterator[sub
     with _checked(command, 0):
         process = subprocess.Popen(command, text=True, env=env)
     with _stopped_on_exit(process):
-        yield process
+        try:
+            yield process
+        except KeyboardInterrupt:
+            # Ctrl-C has reached the program too. Let it tidy up, as pytest's fixtures do.
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_GRACE_SECONDS)
+            raise
 
 
 def become(command: Command, *, env: Environment) -> NoReturn:
     """Replace this process, so that signals and the exit status are the program's own."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that
     with _checked(command, 0):
-        os.execvpe(command[0], list(command), env)
+        os.execvpe(command[0], tuple(command), env)
 
 
 def tail(text: str) -> str:

@@ -14,7 +14,11 @@ from pdserve_dev.progress import say, step, wait_for
 
 _NAME = "pdserve"
 _NODE = f"{_NAME}-control-plane"
-_NODE_IMAGE = f"kindest/node:v{conda.KUBERNETES_VERSION}"
+
+# A node image fits only the kind release that published it, and its tag may be published again.
+_KIND_SPEC = "kubernetes-kind=0.31.0"
+_NODE_DIGEST = "sha256:08497ee19eace7b4b5348db5c6a1591d7752b164530a36f855cb0f2bdcbadd48"
+_NODE_IMAGE = f"kindest/node:v{conda.KUBERNETES_VERSION}@{_NODE_DIGEST}"
 
 # For clients on the node's network, where the port that Docker publishes does not exist.
 _NODE_KUBECONFIG = paths.STATE / "kubeconfig-on-node"
@@ -97,8 +101,7 @@ class KindCluster(Cluster):
 
 
 def _kind(*arguments: str, seconds: float) -> None:
-    # This release publishes a node image for our version of Kubernetes.
-    kind = conda.install("kind", ["kubernetes-kind=0.31.0"]) / "kind"
+    kind = conda.install("kind", [_KIND_SPEC]) / "kind"
     environment = {**os.environ, "KIND_EXPERIMENTAL_PROVIDER": "docker"}
     commands.show([kind, *arguments, f"--name={_NAME}"], seconds=seconds, env=environment)
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pdserve_dev import caching, commands, paths
-from pdserve_dev.errors import ToolError
 from pdserve_dev.pip_settings import PipSettings
 from pdserve_dev.progress import step
 
@@ -54,11 +53,6 @@ def _install(extras: Sequence[str]) -> None:
 
 
 def _create() -> None:
-    if sys.version_info >= (3, 14):
-        raise ToolError(
-            f"pdserve needs Python 3.11 to 3.13, and {sys.executable} is {sys.version.split()[0]}; "
-            "name another, as in `make PYTHON=python3.13 ...`"
-        )
     with step(f"Creating {paths.VENV}, with uv"):
         commands.output([sys.executable, "-m", "venv", paths.VENV])
         pip: commands.Command = [PYTHON, "-m", "pip", "--disable-pip-version-check"]

@@ -59,10 +59,10 @@ def _make_base_image() -> None:
     context.mkdir()
     share = programs.APT_ROOT / "usr/share"
     keyring = share / "keyrings/debian-archive-keyring.gpg"
-    mirror = os.environ.get("PDSERVE_DEBIAN_MIRROR")
+    mirror = os.environ.get("PDSERVE_DEBIAN_MIRROR", "").split()  # else debootstrap's own
     debootstrap: Command = [
         *("debootstrap", "--variant=minbase", f"--include={_BASE_PACKAGES}"),
-        *(f"--keyring={keyring}", _BASE_SUITE, root, *([mirror] if mirror else [])),
+        *(f"--keyring={keyring}", _BASE_SUITE, str(root), *mirror),
     ]
     with step(f"Making a Debian {_BASE_SUITE} base image with debootstrap (about a minute, once)"):
         environment = programs.environment() | {"DEBOOTSTRAP_DIR": str(share / "debootstrap")}
@@ -81,7 +81,7 @@ def _build(context: Path, tag: str, *flags: str) -> str:
     id_file = paths.BUILD / "image-id"
     _run(
         *("build", "--isolation=chroot", "--pull-never", f"--signature-policy={_POLICY}"),
-        *(*flags, f"--tag={tag}", f"--iidfile={id_file}", context),
+        *(*flags, f"--tag={tag}", f"--iidfile={id_file}", str(context)),
     )
     return id_file.read_text()
 

@@ -70,12 +70,13 @@ def furnish() -> None:
 
 def _build_network() -> None:
     """One bridge, no link to the machine and no default route: no packet can leave."""
+    # The MAC address is fixed, or the bridge's would change as pods come and go.
     script = f"""
         link set lo up
         link add {layout.BRIDGE} address 02:00:00:00:00:01 up type bridge
         address add {layout.NODE_IP}/24 dev {layout.BRIDGE}
         route add {layout.SERVICE_NETWORK} dev {layout.BRIDGE}
-    """  # without a fixed address, the bridge's own changes as pods come and go
+    """
     commands.output(["ip", "-batch", "-"], stdin=script)
     for name, value in _NETWORK_TUNABLES.items():
         Path("/proc/sys/net", name).write_text(str(value))

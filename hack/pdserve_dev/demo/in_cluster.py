@@ -1,0 +1,119 @@
+"""The demo on the cluster. It talks to pods through the API server, which always reaches them."""
+
+import json
+import time
+from typing import Any
+
+from pdserve_dev import paths, release
+from pdserve_dev.cluster import Cluster
+from pdserve_dev.demo import chat
+from pdserve_dev.errors import ToolError, uninterrupted
+from pdserve_dev.progress import say, step, wait_for
+from pdserve_operator.api import names
+from pdserve_runtime.contract import Counters, PodStatus
+
+_NAME = "chat"
+_PORT = 8000
+_API = "/api/v1/namespaces/default"
+_START_SECONDS = 600
+
+_Object = dict[str, Any]
+
+
+def run(cluster: Cluster) -> None:
+    resource = f"pddeployment/{_NAME}"
+    existed = cluster.kubectl("get", resource, "--ignore-not-found")
+    try:
+        with step(f"Applying {chat.MANIFEST.relative_to(paths.REPO)}, and following its pods"):
+            cluster.kubectl("apply", f"--filename={chat.MANIFEST}")
+            _follow_start(cluster)
+        print(f"\n{cluster.kubectl('get', resource)}", flush=True)
+        _ask(cluster)
+    except ToolError:
+        release.describe_pods(cluster, "--namespace=default")
+        raise
+    finally:
+        if not existed:
+            with uninterrupted():
+                say(f"Deleting {resource}")
+                cluster.kubectl("delete", resource, "--ignore-not-found")
+
+
+def _follow_start(cluster: Cluster) -> None:
+    """Print each change of a pod's gates, until every role has its pods."""
+    start = time.monotonic()
+    shown: dict[str, str] = {}
+
+    def finished() -> bool:
+        # Read before the pods, so that the last lines show the state that ended the wait.
+        resource = json.loads(cluster.kubectl("get", "pddeployment", _NAME, "--output=json"))
+        for name, pod in _pods(cluster).items():
+            if shown.get(name) != (gates := _describe_gates(pod)):
+                shown[name] = gates
+                print(f"    {time.monotonic() - start:5.1f} s  {name:<34} {gates}", flush=True)
+        conditions = _conditions(resource)
+        observed = {c.get("observedGeneration") for c in conditions.values()}
+        if observed != {resource["metadata"]["generation"]}:
+            return False
+        if conditions["Degraded"]["status"] == "True":
+            raise ToolError(f"{_NAME} is degraded: {conditions['Degraded']['message']}")
+        # Ready alone would not do: a decode pod can serve before its prefill pod is there.
+        states = (conditions["Ready"]["status"], conditions["Progressing"]["status"])
+        return states == ("True", "False")
+
+    wait_for(f"every pod of {_NAME} to be Ready", finished, seconds=_START_SECONDS, every=0.5)
+
+
+def _describe_gates(pod: _Object) -> str:
+    conditions = _conditions(pod)
+    gates = [gate["conditionType"] for gate in pod["spec"].get("readinessGates", [])]
+    return "  ".join(
+        f"{kind}={conditions[kind]['status'] if kind in conditions else 'False'}"
+        for kind in (*gates, "Ready")
+    )
+
+
+def _ask(cluster: Cluster) -> None:
+    say(f"POST {chat.ROUTE} to the Service {_NAME}")
+    before = _counters(cluster)
+    url = f"{_API}/services/{_NAME}:{_PORT}/proxy{chat.ROUTE}"
+    chat.print_answer(cluster.kubectl("create", f"--raw={url}", "--filename=-", stdin=chat.REQUEST))
+    pulled = False
+    for name, now in sorted(_counters(cluster).items(), key=lambda item: item[1].pulls_done):
+        then = before.get(name, Counters())
+        if now.leases_granted > then.leases_granted:
+            computed = now.prompt_tokens_computed - then.prompt_tokens_computed
+            print(f"Prefilled by {name}: computed {computed} prompt tokens")
+        if now.pulls_done > then.pulls_done:
+            pulled = True
+            print(
+                f"Decoded by   {name}: pulled the KV of "
+                f"{now.prompt_tokens_pulled - then.prompt_tokens_pulled} tokens "
+                f"({(now.bytes_pulled - then.bytes_pulled) / 1000:.0f} kB), "
+                f"generated {now.generated_tokens - then.generated_tokens}"
+            )
+    print(flush=True)
+    if not pulled:
+        raise ToolError("the decode pod computed the prompt itself, instead of pulling its KV")
+
+
+def _counters(cluster: Cluster) -> dict[str, Counters]:
+    def read(name: str) -> Counters:
+        status = cluster.kubectl("get", f"--raw={_API}/pods/{name}:{_PORT}/proxy/status")
+        return PodStatus.model_validate_json(status).counters
+
+    return {
+        name: read(name)
+        for name, pod in _pods(cluster).items()
+        if pod["metadata"]["labels"][names.ROLE_LABEL] in names.MODEL_ROLES
+    }
+
+
+def _pods(cluster: Cluster) -> dict[str, _Object]:
+    selector = f"--selector={names.DEPLOYMENT_LABEL}={_NAME}"
+    pods = json.loads(cluster.kubectl("get", "pods", selector, "--output=json"))["items"]
+    return {p["metadata"]["name"]: p for p in pods if "deletionTimestamp" not in p["metadata"]}
+
+
+def _conditions(resource: _Object) -> dict[str, _Object]:
+    return {c["type"]: c for c in resource.get("status", {}).get("conditions", [])}
