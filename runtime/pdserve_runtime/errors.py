@@ -1,5 +1,8 @@
 """The failure that ends a pod."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from pdserve_runtime.contract import Failure
 
 
@@ -9,3 +12,15 @@ class FatalError(Exception):
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(f"{reason}: {message}")
         self.failure = Failure(reason=reason, message=message)
+
+
+@contextmanager
+def ungrouped() -> Iterator[None]:
+    """Lets the first error of nested task groups out as itself."""
+    try:
+        yield
+    except BaseExceptionGroup as group:
+        first: BaseException = group
+        while isinstance(first, BaseExceptionGroup):
+            first = first.exceptions[0]
+        raise first from first.__cause__

@@ -54,17 +54,17 @@ def _weights(config, seed, mtp):
     def norm():
         return rng.uniform(0.5, 1.5, hidden).astype(np.float32)
 
-    def layer(prefix):
+    def layer(prefix, strength):
         return {
             f"{prefix}.input_layernorm.weight": norm(),
             f"{prefix}.self_attn.q_proj.weight": matrix(query, hidden),
             f"{prefix}.self_attn.k_proj.weight": matrix(kv, hidden),
             f"{prefix}.self_attn.v_proj.weight": matrix(kv, hidden),
-            f"{prefix}.self_attn.o_proj.weight": matrix(hidden, query),
+            f"{prefix}.self_attn.o_proj.weight": matrix(hidden, query) * strength,
             f"{prefix}.post_attention_layernorm.weight": norm(),
             f"{prefix}.mlp.gate_proj.weight": matrix(inner, hidden),
             f"{prefix}.mlp.up_proj.weight": matrix(inner, hidden),
-            f"{prefix}.mlp.down_proj.weight": matrix(hidden, inner),
+            f"{prefix}.mlp.down_proj.weight": matrix(hidden, inner) * strength,
         }
 
     weights = {
@@ -75,14 +75,27 @@ def _weights(config, seed, mtp):
     # A special token never scores highest, so greedy answers run to max_tokens.
     weights["lm_head.weight"][256:] = 0
     for index in range(config["num_hidden_layers"]):
-        weights |= layer(f"model.layers.{index}")
+        weights |= layer(f"model.layers.{index}", strength=0.3 if index else 1)
     if mtp:
-        prefix = "model.mtp_layers.0"
-        weights |= layer(prefix)
-        weights[f"{prefix}.input_proj.weight"] = matrix(hidden, 2 * hidden)
-        for name in ("token_layernorm", "hidden_layernorm", "final_layernorm"):
-            weights[f"{prefix}.{name}.weight"] = norm()
+        weights |= _mtp_head(weights, matrix(hidden, hidden))
     return weights
+
+
+def _mtp_head(weights, mixing):
+    """A copy of the first layer that reads mostly the token, so that some drafts are right."""
+    prefix, hidden = "model.mtp_layers.0", len(mixing)
+    head = {
+        name.replace("model.layers.0", prefix): weight
+        for name, weight in weights.items()
+        if name.startswith("model.layers.0.")
+    }
+    ones = np.ones(hidden, np.float32)
+    return head | {
+        f"{prefix}.input_proj.weight": np.hstack([0.03 * mixing, np.diag(ones)]),
+        f"{prefix}.token_layernorm.weight": ones * weights["model.embed_tokens.weight"].std(),
+        f"{prefix}.hidden_layernorm.weight": ones,
+        f"{prefix}.final_layernorm.weight": weights["model.norm.weight"],
+    }
 
 
 def _write_tokenizer(folder):

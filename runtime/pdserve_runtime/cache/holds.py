@@ -11,6 +11,7 @@ from pdserve_runtime.cache.arena import Blocks
 from pdserve_runtime.cache.layout import Layout
 from pdserve_runtime.cache.messages import (
     CancelPull,
+    DeclineLease,
     GrantLease,
     LeaseEnded,
     LeaseGranted,
@@ -65,6 +66,8 @@ class Holds:
             case CancelPull():
                 if message.id in self._cancels:
                     self._cancels[message.id].set()
+            case DeclineLease():
+                self._puller.decline(message.ticket)
             case _:
                 raise ChannelClosedError(f"unexpected {type(message).__name__}")
 

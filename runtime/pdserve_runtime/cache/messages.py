@@ -44,6 +44,12 @@ class CancelPull(Message, frozen=True):
     id: int
 
 
+class DeclineLease(Message, frozen=True):
+    """This pod will not pull, so the peer may free the blocks."""
+
+    ticket: Ticket
+
+
 class LeaseGranted(Message, frozen=True):
     id: int
     ticket: Ticket
@@ -63,5 +69,5 @@ class PullEnded(Message, frozen=True):
     error: str | None
 
 
-ToOwner = Hello | GrantLease | ReleaseLease | StartPull | CancelPull
+ToOwner = Hello | GrantLease | ReleaseLease | StartPull | CancelPull | DeclineLease
 FromOwner = LeaseGranted | LeaseEnded | PullEnded

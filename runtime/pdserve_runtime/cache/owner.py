@@ -6,7 +6,7 @@ import os
 import secrets
 import signal
 import socket
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from pdserve_runtime.cache.arena import Handle
@@ -17,7 +17,7 @@ from pdserve_runtime.cache.messages import Hello, Manifest, ToOwner
 from pdserve_runtime.cache.sizing import size_cache
 from pdserve_runtime.channel import AsyncChannel, frame
 from pdserve_runtime.contract import POD_IP_ENV
-from pdserve_runtime.errors import FatalError
+from pdserve_runtime.errors import ungrouped
 from pdserve_runtime.launch import Launch, Stage
 from pdserve_runtime.transfer.leases import Leases
 from pdserve_runtime.transfer.pull import Puller
@@ -82,18 +82,20 @@ class _Owner:
         loop = asyncio.get_running_loop()
         this_task = asyncio.current_task()
         assert this_task is not None
-        loop.add_signal_handler(signal.SIGTERM, this_task.cancel)
-        loop.add_reader(supervisor, this_task.cancel)  # it never writes, so this is end of file
-        try:
+
+        def stop() -> None:
+            if loop.remove_reader(supervisor):  # once, so that the clean-up runs to its end
+                this_task.cancel()
+
+        loop.add_signal_handler(signal.SIGTERM, stop)
+        loop.add_reader(supervisor, stop)  # it never writes, so this is end of file
+        with suppress(asyncio.CancelledError), ungrouped():
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._source.serve())
                 while True:
                     sock, _ = await loop.sock_accept(listener)
                     tasks.create_task(self._serve_consumer(sock))
-        except* asyncio.CancelledError:
-            log.info("stopping")
-        except* FatalError as errors:
-            raise errors.exceptions[0] from None
+        log.info("stopping")
 
     async def _serve_consumer(self, sock: socket.socket) -> None:
         channel: AsyncChannel[ToOwner] = await AsyncChannel.open(sock, ToOwner)

@@ -4,12 +4,12 @@ import logging
 import select
 from collections import Counter
 
-import msgspec
 import paddle
 
 from pdserve_runtime.cache.attach import Attachment
 from pdserve_runtime.cache.layout import blocks_for
 from pdserve_runtime.cache.messages import (
+    DeclineLease,
     FromOwner,
     GrantLease,
     LeaseEnded,
@@ -40,7 +40,6 @@ class Engine:
         self._scheduler = Scheduler(self._pool, limits, self._tell_owner, self._counted)
         self._outputs: list[Output] = []
         self._leases: dict[int, list[int]] = {}
-        self._awaiting_ticket: dict[int, Output] = {}
 
     def run(self) -> None:
         """Returns when the supervisor closes its end."""
@@ -59,8 +58,9 @@ class Engine:
             if batch:
                 for result in self._runner.step(batch):
                     self._on_result(result)
+            leased = self._lease_prefilled()
             self._report()
-            if not batch:
+            if not batch and not leased:
                 select.select([self._supervisor.fileno(), self._cache.owner.fileno()], [], [])
 
     def _on_order(self, order: ToEngine) -> None:
@@ -71,12 +71,13 @@ class Engine:
                 self._scheduler.abort(order.id)
                 if order.id in self._leases:
                     self._tell_owner(ReleaseLease(order.id))
+            case DeclineLease():
+                self._tell_owner(order)
 
     def _on_owner(self, event: FromOwner) -> None:
         match event:
             case LeaseGranted():
-                output = self._awaiting_ticket.pop(event.id)
-                self._outputs.append(msgspec.structs.replace(output, ticket=event.ticket))
+                self._outputs.append(Output(event.id, finish="length", ticket=event.ticket))
                 self._counted["leases_granted"] += 1
             case LeaseEnded():
                 self._pool.release(self._leases.pop(event.id))
@@ -101,23 +102,26 @@ class Engine:
             drafts_accepted=sum(a == b for a, b in zip(tokens, result.checked, strict=False)),
         )
         self._scheduler.advance(sequence, result.positions)
-        if not tokens:
-            return
-        output = Output(sequence.id, result.tokens, result.checked, sequence.finish)
-        if sequence.finish and sequence.wants_lease and sequence.prompt_length > 1:
-            self._lease(sequence)
-            self._awaiting_ticket[sequence.id] = output
-        else:
-            self._outputs.append(output)
+        if tokens:
+            self._outputs.append(
+                Output(sequence.id, result.tokens, result.checked, sequence.finish)
+            )
         if sequence.finish:
             self._scheduler.retire(sequence)
 
-    def _lease(self, sequence: Sequence) -> None:
+    def _lease_prefilled(self) -> bool:
         """The peer computes the last position itself, so no hidden state has to cross."""
-        blocks = sequence.blocks[: blocks_for(sequence.prompt_length - 1, self._layout.block_size)]
-        self._pool.retain(blocks)
-        self._leases[sequence.id] = blocks
-        self._tell_owner(GrantLease(sequence.id, blocks, sequence.prompt_digest()))
+        done = [s for s in self._scheduler.running if s.wants_lease and s.prefilled]
+        for sequence in done:
+            blocks = sequence.blocks[: blocks_for(sequence.computed, self._layout.block_size)]
+            if blocks:
+                self._pool.retain(blocks)
+                self._leases[sequence.id] = blocks
+                self._tell_owner(GrantLease(sequence.id, blocks, sequence.prompt_digest()))
+            else:
+                self._outputs.append(Output(sequence.id, finish="length"))
+            self._scheduler.retire(sequence)
+        return bool(done)
 
     def _report(self) -> None:
         self._counted["bytes_pulled"] = (

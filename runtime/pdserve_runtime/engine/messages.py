@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from pdserve_runtime.cache.messages import DeclineLease
 from pdserve_runtime.channel import Message
 from pdserve_runtime.launch import Stage
 from pdserve_runtime.transfer.wire import Ticket
@@ -31,7 +32,7 @@ class Submit(Message, frozen=True):
     id: int
     prompt: list[int]
     sampling: Sampling
-    wants_lease: bool = False  # keep the prompt's KV for a peer to pull
+    wants_lease: bool = False  # generate nothing, and keep the prompt's KV for a peer to pull
     ticket: Ticket | None = None  # pull the prompt's KV instead of computing it
 
 
@@ -65,5 +66,5 @@ class Report(Message, frozen=True):
     leased_blocks: int
 
 
-ToEngine = Submit | Abort
+ToEngine = Submit | Abort | DeclineLease
 FromEngine = Stage | Warm | Report

@@ -42,14 +42,14 @@ class Runner:
             first = end - len(chunk.tokens)
             broken = not finite[first:end].all()
             results.append(Result(sequence, first, sequence.drafts, end - first, [], broken))
-            if chunk.end >= len(sequence.tokens):
-                wanted += range(end - 1 - len(sequence.drafts), end)
+            if sequence.prefilled:
+                wanted += range(first, end)
 
         if wanted:
             logits = self._network.logits(self._network.final_norm(pick_rows(hidden, wanted)))
             for result in results:
-                if result.sequence.computed + result.positions >= len(result.sequence.tokens):
-                    own, logits = np.split(logits, [1 + len(result.checked)])
+                if result.sequence.prefilled:
+                    own, logits = np.split(logits, [result.positions])
                     _accept(result, own)
         self._draft([result for result in results if not result.broken], hidden)
         return results
@@ -115,4 +115,4 @@ def _accept(result: Result, logits: Logits) -> None:
         result.tokens.append(token)
         if sequence.finish or token.id != draft:
             break
-    result.positions -= len(logits) - len(result.tokens)
+    result.positions = len(result.tokens)

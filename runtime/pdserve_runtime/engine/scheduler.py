@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pdserve_runtime.cache.layout import blocks_for
-from pdserve_runtime.cache.messages import CancelPull, StartPull, ToOwner
+from pdserve_runtime.cache.messages import CancelPull, DeclineLease, StartPull, ToOwner
 from pdserve_runtime.engine.blocks import BlockPool
 from pdserve_runtime.engine.sequence import Chunk, Sequence
+from pdserve_runtime.transfer.wire import Ticket
 
 Batch = list[tuple[Sequence, Chunk]]
 
@@ -45,7 +46,7 @@ class Scheduler:
         for sequence in [s for s in self.waiting if s.id == sequence_id]:
             self.waiting.remove(sequence)
             if sequence.ticket:
-                self._start_pull(sequence)  # cancelled below, which frees the peer's blocks
+                self._tell_owner(DeclineLease(sequence.ticket))
         if sequence_id in self.pulling:
             # The pull may still write, so its blocks stay held until the owner says otherwise.
             self.pulling[sequence_id].abandoned = True
@@ -73,14 +74,15 @@ class Scheduler:
         batch = []
         budget = self._limits.prefill_chunk
         for sequence in self.running:
-            count = len(sequence.tokens) - sequence.computed
-            if count > 1:
-                count = min(count, budget)
-                budget -= count
-            if count:
-                tokens = sequence.tokens[sequence.computed : sequence.computed + count]
-                chunk = Chunk(sequence.blocks, sequence.computed, tokens + sequence.drafts)
-                batch.append((sequence, chunk))
+            start = sequence.computed
+            if not sequence.prefilled and budget:
+                tokens = sequence.tokens[start : min(start + budget, len(sequence.tokens) - 1)]
+                budget -= len(tokens)
+            elif sequence.prefilled and not sequence.wants_lease:
+                tokens = [sequence.tokens[start], *sequence.drafts]
+            else:
+                continue
+            batch.append((sequence, Chunk(sequence.blocks, start, tokens)))
         return batch
 
     def advance(self, sequence: Sequence, positions: int) -> None:
@@ -113,18 +115,15 @@ class Scheduler:
             sequence.computed = sequence.remembered * self._limits.block_size
             self._counted["prompt_tokens_cached"] += min(sequence.computed, sequence.prompt_length)
             if sequence.ticket:
-                self._start_pull(sequence)
+                self._start_pull(sequence, sequence.ticket)
             else:
                 self.running.append(sequence)
 
-    def _start_pull(self, sequence: Sequence) -> None:
-        assert sequence.ticket is not None
+    def _start_pull(self, sequence: Sequence, ticket: Ticket) -> None:
         leased = blocks_for(sequence.prompt_length - 1, self._limits.block_size)
         skip = sequence.remembered
         blocks = sequence.blocks[skip:leased]
-        self._tell_owner(
-            StartPull(sequence.id, sequence.ticket, sequence.prompt_digest(), skip, blocks)
-        )
+        self._tell_owner(StartPull(sequence.id, ticket, sequence.prompt_digest(), skip, blocks))
         sequence.ticket = None  # a lease serves once
         self.pulling[sequence.id] = sequence
 

@@ -36,6 +36,15 @@ class Sequence:
         self._keys: list[bytes] = []
 
     @property
+    def prefilled(self) -> bool:
+        """Only the last position is left.
+
+        It always gets a step of its own, so that one pod does exactly the arithmetic of two.
+        Under FP8, a difference in the last bit can change a rounding, and then a token.
+        """
+        return self.computed == len(self.tokens) - 1
+
+    @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 

@@ -75,13 +75,14 @@ def _run_largest_step(runner: Runner, limits: Limits, max_length: int) -> None:
     sequences may share them.
     """
     blocks = list(range(blocks_for(max_length, limits.block_size)))
-    batch = []
-    for index in range(limits.max_sequences):
-        drafts = min(limits.draft_tokens, max_length - 2) if index else 0
-        length = 1 if index else max_length - 1
-        sequence = Sequence(Submit(index, [0] * length, Sampling(max_tokens=1)))
-        sequence.blocks, sequence.drafts = blocks, [0] * drafts
-        sequence.computed = max(0, length - limits.prefill_chunk)
-        tokens = sequence.tokens[sequence.computed :] + sequence.drafts
-        batch.append((sequence, Chunk(blocks, sequence.computed, tokens)))
-    runner.step(batch)
+    drafts = [0] * min(limits.draft_tokens, max_length - 1)
+
+    def entry(length: int, start: int, tokens: list[int]) -> tuple[Sequence, Chunk]:
+        sequence = Sequence(Submit(0, [0] * length, Sampling(max_tokens=1)))
+        sequence.blocks, sequence.computed = blocks, start
+        sequence.drafts = drafts if sequence.prefilled else []
+        return sequence, Chunk(blocks, start, tokens)
+
+    chunk = min(limits.prefill_chunk, max_length - 1)
+    decoding = [entry(1, 0, [0, *drafts]) for _ in range(limits.max_sequences)]
+    runner.step([entry(max_length, max_length - 1 - chunk, [0] * chunk), *decoding])

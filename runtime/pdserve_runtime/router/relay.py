@@ -14,19 +14,13 @@ from pdserve_runtime.contract import RouterConfig
 from pdserve_runtime.router.pairing import choose_route
 from pdserve_runtime.router.pods import Pod, Pods
 from pdserve_runtime.router.prefixes import prefix_hashes, prompt_chars
+from pdserve_runtime.server import handoff
 from pdserve_runtime.server.errors import ApiError
 from pdserve_runtime.server.service import END_OF_STREAM, EVENT_STREAM_HEADERS, event, read_body
 
 # An answer that is not streamed is silent until it is whole.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=1800)
-_ASK_FOR_LEASE = {
-    "do_remote_decode": True,
-    "do_remote_prefill": False,
-    "remote_engine_id": None,
-    "remote_block_ids": None,
-    "remote_host": None,
-    "remote_port": None,
-}
+_ASK_FOR_LEASE = handoff.TransferParams(do_remote_decode=True, do_remote_prefill=False)
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +33,7 @@ class Relay:
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         body = await read_body(request, self._config.served_name)
-        body.pop("kv_transfer_params", None)  # a client must not choose whom a pod dials
+        body.pop(handoff.FIELD, None)  # a client must not choose whom a pod dials
         hashes = prefix_hashes(body)
         hand_off = prompt_chars(body) >= self._config.min_handoff_chars
         route = choose_route(self._pods.serving(), hashes, hand_off=hand_off)
@@ -55,8 +49,8 @@ class Relay:
                     async with self._post(route.prefill, request.path, leg, headers) as answer:
                         if answer.status != 200:
                             return await _copy(answer, headers)
-                        lease = msgspec.json.decode(await answer.read())["kv_transfer_params"]
-                body["kv_transfer_params"] = lease
+                        lease = msgspec.json.decode(await answer.read())[handoff.FIELD]
+                body[handoff.FIELD] = lease
             route.decode.prefixes.add(hashes)
             async with self._post(route.decode, request.path, body, headers) as answer:
                 if answer.content_type == EVENT_STREAM_HEADERS["Content-Type"]:
@@ -82,9 +76,8 @@ class Relay:
 
 
 def _prefill_leg(body: Json) -> Json:
-    # Our pods stop after one token when asked for a lease. The client's own limits stay in, so
-    # that a request which decode would refuse is refused before it holds any blocks.
-    return body | {"stream": False, "kv_transfer_params": _ASK_FOR_LEASE}
+    limits = {"max_tokens": 1, "max_completion_tokens": None, "min_tokens": None}
+    return body | limits | {"stream": False, handoff.FIELD: _ASK_FOR_LEASE}
 
 
 async def _copy(answer: aiohttp.ClientResponse, headers: dict[str, str]) -> web.Response:

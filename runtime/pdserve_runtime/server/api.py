@@ -11,6 +11,7 @@ from aiohttp import web
 from pdserve_runtime.server.choices import Delta, run_choices
 from pdserve_runtime.server.engine_link import EngineLink
 from pdserve_runtime.server.errors import ApiError
+from pdserve_runtime.server.handoff import read_handoff
 from pdserve_runtime.server.job import AnyRequest, Job, Served, make_job
 from pdserve_runtime.server.requests import ChatRequest, CompletionRequest, parse_request
 from pdserve_runtime.server.responses import Answer
@@ -46,12 +47,20 @@ class Api:
         if self._backend is None:
             raise ApiError(503, "this pod is not ready; see its /status")
         served, link = self._backend
-        job = await asyncio.to_thread(lambda: make_job(parse_request(body, kind), served))
+        handoff = read_handoff(body)
+        try:
+            job = await asyncio.to_thread(
+                lambda: make_job(parse_request(body, kind), handoff, served)
+            )
+        except (ApiError, asyncio.CancelledError):
+            if handoff.ticket:
+                link.decline(handoff.ticket)
+            raise
         answer = Answer(job, self._name, served.tokenizer)
         async with aclosing(run_choices(job, link, served.tokenizer)) as deltas:
             if job.request.stream:
                 return await _stream(http, job, answer, deltas)
-            choices = [Delta(index) for index in range(len(job.prompts) * job.choices)]
+            choices = [Delta(index) for index in range(job.choices)]
             async for delta in deltas:
                 choices[delta.index].extend(delta)
         return web.json_response(body=msgspec.json.encode(answer.whole(choices)))

@@ -39,7 +39,7 @@ async def run_choices(
     prefilled = [asyncio.Event() for _ in job.prompts]
 
     async def pump(index: int) -> None:
-        prompt, choice = divmod(index, job.choices)
+        prompt, choice = divmod(index, job.request.n)
         try:
             if choice:
                 await prefilled[prompt].wait()  # then the prefix cache has the prompt
@@ -50,7 +50,7 @@ async def run_choices(
         except Exception as error:
             queue.put_nowait(error)
 
-    unfinished = len(job.prompts) * job.choices
+    unfinished = job.choices
     tasks = [asyncio.create_task(pump(index)) for index in range(unfinished)]
     try:
         while unfinished:
@@ -67,17 +67,17 @@ async def run_choices(
 async def _one_choice(
     job: Job, index: int, link: EngineLink, tokenizer: ModelTokenizer
 ) -> AsyncGenerator[Delta]:
-    prompt, rules = job.prompts[index // job.choices]
-    seed = (rules.seed + index % job.choices * _SEED_STRIDE) % (1 << 64)
+    prompt, rules = job.prompts[index // job.request.n]
+    seed = (rules.seed + index % job.request.n * _SEED_STRIDE) % (1 << 64)
     rules = msgspec.structs.replace(rules, seed=seed)
     # A completion carries on the prompt's text, while a chat answer starts its own.
     before = [] if isinstance(job.request, ChatRequest) else prompt
     text = TextStream(
         tokenizer.inner, before, job.stops, skip_special=job.request.skip_special_tokens
     )
-    ticket = job.ticket if index == 0 else None
+    ticket = job.handoff.ticket if index == 0 else None
     count = 0
-    outputs = link.generate(prompt, rules, wants_lease=job.wants_lease, ticket=ticket)
+    outputs = link.generate(prompt, rules, wants_lease=job.handoff.wants_lease, ticket=ticket)
     async with aclosing(outputs):
         async for output in outputs:
             delta = Delta(index, ticket=output.ticket)

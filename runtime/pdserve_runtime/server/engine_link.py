@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections.abc import AsyncGenerator, Callable
 
+from pdserve_runtime.cache.messages import DeclineLease
 from pdserve_runtime.engine.messages import Abort, Output, Sampling, Submit, ToEngine
 from pdserve_runtime.server.errors import ApiError
 from pdserve_runtime.transfer.wire import Ticket
@@ -39,6 +40,9 @@ class EngineLink:
             del self._queues[request_id]
             if not finished:
                 self._send(Abort(request_id))
+
+    def decline(self, ticket: Ticket) -> None:
+        self._send(DeclineLease(ticket))
 
     def deliver(self, outputs: list[Output]) -> None:
         for output in outputs:

@@ -3,16 +3,17 @@
 import secrets
 from dataclasses import dataclass
 
+import msgspec
+
 from pdserve_runtime.engine.messages import Sampling
 from pdserve_runtime.server.errors import ApiError
+from pdserve_runtime.server.handoff import Handoff
 from pdserve_runtime.server.requests import (
     MAX_CHOICES,
     ChatRequest,
     CompletionRequest,
-    TransferParams,
 )
 from pdserve_runtime.server.tokenizer import ModelTokenizer
-from pdserve_runtime.transfer.wire import Ticket
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
 
@@ -29,52 +30,30 @@ class Served:
 class Job:
     request: AnyRequest
     prompts: list[tuple[list[int], Sampling]]
-    choices: int  # for each prompt
     stops: list[str]
-    wants_lease: bool
-    ticket: Ticket | None  # for the first prompt
+    handoff: Handoff  # of the first prompt
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.request.n
 
 
-def make_job(request: AnyRequest, served: Served) -> Job:
+def make_job(request: AnyRequest, handoff: Handoff, served: Served) -> Job:
     prompts = _tokenize(request, served.tokenizer)
+    if handoff.wants_lease:
+        # A lease covers one prompt. Routers may leave the client's other wishes in this leg.
+        request = msgspec.structs.replace(request, n=1, min_tokens=0)
+        prompts = prompts[:1]
     if len(prompts) * request.n > MAX_CHOICES:
         raise ApiError(400, f"prompts times n must be at most {MAX_CHOICES}", param="n")
     _check_tokens("stop_token_ids", request.stop_token_ids, served)
     _check_tokens("logit_bias", list(request.logit_bias), served)
-    ruled = [(prompt, _sampling(request, prompt, served)) for prompt in prompts]
     stops = [request.stop] if isinstance(request.stop, str) else request.stop
-    wants_lease = bool(request.kv_transfer_params.do_remote_decode)
     return Job(
         request=request,
-        # A lease covers one prompt, and the router drops the rest of a prefill's answer.
-        prompts=ruled[:1] if wants_lease else ruled,
-        choices=1 if wants_lease else request.n,
-        stops=[stop for stop in stops if stop and not wants_lease],
-        wants_lease=wants_lease,
-        ticket=_ticket(request.kv_transfer_params),
-    )
-
-
-def transfer_params(ticket: Ticket) -> TransferParams:
-    return TransferParams(
-        do_remote_decode=False,
-        do_remote_prefill=True,
-        remote_engine_id=ticket.incarnation,
-        remote_host=ticket.host,
-        remote_port=ticket.port,
-        remote_lease=ticket.lease,
-    )
-
-
-def _ticket(given: TransferParams) -> Ticket | None:
-    if not given.do_remote_prefill:
-        return None
-    if given.remote_host and given.remote_port and given.remote_engine_id and given.remote_lease:
-        return Ticket(
-            given.remote_host, given.remote_port, given.remote_engine_id, given.remote_lease
-        )
-    raise ApiError(
-        400, "kv_transfer_params must be those that a prefill pod gave", param="kv_transfer_params"
+        prompts=[(prompt, _sampling(request, prompt, served)) for prompt in prompts],
+        stops=[stop for stop in stops if stop],
+        handoff=handoff,
     )
 
 
@@ -122,9 +101,7 @@ def _sampling(request: AnyRequest, prompt: list[int], served: Served) -> Samplin
     max_tokens = asked or (
         room if chat else min(room, max(_COMPLETION_MAX_TOKENS, request.min_tokens))
     )
-    if request.kv_transfer_params.do_remote_decode:
-        max_tokens = 1
-    elif request.min_tokens > max_tokens:
+    if request.min_tokens > max_tokens:
         raise ApiError(400, f"min_tokens is above the {max_tokens} allowed", param="min_tokens")
 
     if isinstance(request, ChatRequest):

@@ -21,17 +21,6 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class TransferParams(Struct):
-    """vLLM's `kv_transfer_params`, with our lease beside its fields."""
-
-    do_remote_decode: bool | None = None
-    do_remote_prefill: bool | None = None
-    remote_engine_id: Annotated[str, Meta(max_length=64)] | None = None
-    remote_host: Annotated[str, Meta(pattern=r"^[0-9A-Fa-f.:]{2,45}\Z")] | None = None
-    remote_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
-    remote_lease: Annotated[str, Meta(max_length=64)] | None = None
-
-
 class Request(Struct, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
@@ -53,7 +42,6 @@ class Request(Struct, kw_only=True):
     logit_bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] = {}
     skip_special_tokens: bool = True
     return_token_ids: bool = False
-    kv_transfer_params: TransferParams = msgspec.field(default_factory=TransferParams)
 
 
 class CompletionRequest(Request, kw_only=True):

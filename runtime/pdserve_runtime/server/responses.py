@@ -6,8 +6,9 @@ from collections import Counter
 from typing import Any
 
 from pdserve_runtime.engine.messages import Token
+from pdserve_runtime.server import handoff
 from pdserve_runtime.server.choices import Delta
-from pdserve_runtime.server.job import Job, transfer_params
+from pdserve_runtime.server.job import Job
 from pdserve_runtime.server.requests import ChatRequest
 from pdserve_runtime.server.tokenizer import ModelTokenizer
 
@@ -33,15 +34,15 @@ class Answer:
             "choices": [self._choice(choice, "message") for choice in choices],
             "usage": self._usage(),
         }
-        if self._job.wants_lease:
+        if self._job.handoff.wants_lease:
             ticket = choices[0].ticket
-            body["kv_transfer_params"] = ticket and transfer_params(ticket)
+            body[handoff.FIELD] = ticket and handoff.transfer_params(ticket)
         return body
 
     def chunk(self, delta: Delta) -> Json:
         body = self._head | {"object": self._chunk_kind, "choices": [self._choice(delta, "delta")]}
         if delta.ticket:
-            body["kv_transfer_params"] = transfer_params(delta.ticket)
+            body[handoff.FIELD] = handoff.transfer_params(delta.ticket)
         return body
 
     def usage_chunk(self) -> Json:
@@ -70,7 +71,7 @@ class Answer:
         }
 
     def _logprobs(self, delta: Delta) -> Json | None:
-        if delta.tokens[0].logprob is None:
+        if not delta.tokens or delta.tokens[0].logprob is None:
             return None
         if self._chat:
             return {"content": [self._chat_logprob(token) for token in delta.tokens]}

@@ -69,5 +69,10 @@ async def start_child(module: str, launch: Launch, incoming: Any) -> AsyncIterat
     finally:
         with suppress(ProcessLookupError):
             process.terminate()
-        await child.wait()
-        child.channel.close()
+        try:
+            await child.wait()
+        except asyncio.CancelledError:
+            await child.wait()  # even so, or the owner might stop before its engine has
+            raise
+        finally:
+            child.channel.close()

@@ -10,7 +10,7 @@ from pdserve_runtime.cache.messages import Manifest
 from pdserve_runtime.checkpoint.hub import fetch_model, fetch_weights
 from pdserve_runtime.contract import PodConfig
 from pdserve_runtime.engine.messages import FromEngine, Report, Warm
-from pdserve_runtime.errors import FatalError
+from pdserve_runtime.errors import FatalError, ungrouped
 from pdserve_runtime.launch import Launch, Stage
 from pdserve_runtime.options import Options
 from pdserve_runtime.server.api import Api
@@ -33,7 +33,7 @@ class Pod:
 
     async def run(self, options: Options, folder: Path) -> NoReturn:
         """Ends only by cancellation or with a fatal cause."""
-        try:
+        with ungrouped():
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._enforce_startup_deadline())
                 launch, served = await asyncio.to_thread(self._prepare, options, folder)
@@ -45,8 +45,6 @@ class Pod:
                 ):
                     followers.create_task(self._follow_owner(owner))
                     followers.create_task(self._keep_engine(launch, served))
-        except* FatalError as errors:
-            raise _first(errors) from None
         raise AssertionError("a follower returned")
 
     def _prepare(self, options: Options, folder: Path) -> tuple[Launch, Served]:
@@ -119,7 +117,3 @@ class Pod:
             self._api.close()
             link.close()
         return warmed
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -69,13 +69,13 @@ class Puller:
                 self._copy(peer, opening, blocks)
                 peer.agree(wire.Close(ticket.lease))
         except (PullError, zmq.ZMQError) as error:
-            self._give_up(ticket)
+            self.decline(ticket)
             raise PullError(f"pull from {ticket.host}:{ticket.port}: {error}") from error
         finally:
             # After a failure too, or a late copy could land in a block that was reused.
             self._arena.synchronize()
 
-    def _give_up(self, ticket: wire.Ticket) -> None:
+    def decline(self, ticket: wire.Ticket) -> None:
         """Lets the peer free its blocks now. If this is lost, the lease expires."""
         with suppress(zmq.ZMQError), self._context.socket(zmq.DEALER) as socket:
             socket.setsockopt(zmq.LINGER, _GOODBYE_MS)

@@ -1,7 +1,7 @@
-"""Holds a cache owner at one stage of its start, until it gets SIGUSR1.
+"""Holds a cache owner at stages of its start, each until it gets SIGUSR1.
 
-Put this folder on PYTHONPATH and name the stage in PDSERVE_TEST_HOLD: started, planned, allocated
-or exported. The owner reports the stage before it waits, so /status shows where it is.
+Put this folder on PYTHONPATH and list the stages in PDSERVE_TEST_HOLD, with commas: started,
+planned, allocated, exported. The owner reports a stage before it waits, so /status shows it.
 """
 
 import os
@@ -17,7 +17,7 @@ if "pdserve_runtime.cache" in sys.orig_argv and "PDSERVE_TEST_HOLD" in os.enviro
 
     def report_and_hold(supervisor, stage):
         report(supervisor, stage)
-        if stage == os.environ["PDSERVE_TEST_HOLD"]:
+        if stage in os.environ["PDSERVE_TEST_HOLD"].split(","):
             signal.sigwait({signal.SIGUSR1})
 
     owner.report = report_and_hold

@@ -1,0 +1,32 @@
+import itertools
+from contextlib import ExitStack
+
+import pytest
+
+MTP = {"method": "mtp"}
+
+
+@pytest.fixture
+def keep():
+    """Enters a context manager for the length of the test."""
+    with ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture(
+    params=list(itertools.product(["mtp", "none"], ["block_wise_fp8", "bfloat16", "auto"])),
+    ids="-".join,
+)
+def cache_kind(request):
+    """Pod settings for every mix of MTP and cache type."""
+    method, dtype = request.param
+    return {"cache": {"dtype": dtype}, "speculative": MTP if method == "mtp" else None}
+
+
+def tensor_names(cache_kind):
+    """Written out apart from the layout, for the tiny model's two layers."""
+    layers = range(3 if cache_kind["speculative"] else 2)
+    parts = ["key", "value"]
+    if cache_kind["cache"]["dtype"] == "block_wise_fp8":
+        parts += ["key_scale", "value_scale"]
+    return {f"{part}.{layer}" for layer in layers for part in parts}

@@ -1,0 +1,242 @@
+"""The OpenAI API through router, prefill and decode."""
+
+import json
+import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
+from pathlib import Path
+from types import SimpleNamespace
+
+import openai
+import pytest
+import requests
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.pods import HOST, MODEL, ModelPod, Router, Server, counted, events, free_port
+
+HELLO = [{"role": "user", "content": "hello"}]
+LONGEST = 8192
+END = 257
+
+
+@pytest.fixture(scope="module")
+def pods(tmp_path_factory):
+    model = write_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=LONGEST)
+    # With leases that never expire, a block that comes back was freed on purpose.
+    settings = {"args": ["--lease-seconds=9999"], "cache": {"size_bytes": 16 << 20}}
+    with ExitStack() as stack:
+        prefill = stack.enter_context(ModelPod(model, "prefill", **settings))
+        decode = stack.enter_context(ModelPod(model, "decode", max_sequences=4, **settings))
+        router = stack.enter_context(Router(prefill, decode)).wait_ready()
+        yield SimpleNamespace(prefill=prefill, decode=decode, router=router)
+        assert decode.status().counters.pulls_failed == 0
+
+
+@pytest.fixture
+def router(pods):
+    yield pods.router
+    pods.prefill.wait_idle()
+    pods.decode.wait_idle()
+
+
+def client_for(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+
+
+def chat(server, messages=HELLO, **options):
+    options = {"temperature": 0, "max_tokens": 20} | options
+    return client_for(server).chat.completions.create(model=MODEL, messages=messages, **options)
+
+
+def streamed_text(chunks):
+    return "".join(chunk.choices[0].delta.content for chunk in chunks if chunk.choices)
+
+
+def test_the_openai_client_gets_the_same_text_streamed_or_not(router):
+    assert [model.id for model in client_for(router).models.list()] == [MODEL]
+    whole = chat(router)
+    chunks = list(chat(router, stream=True, stream_options={"include_usage": True}))
+    assert streamed_text(chunks) == whole.choices[0].message.content
+    assert chunks[0].choices[0].delta.role == whole.choices[0].message.role == "assistant"
+    assert chunks[-2].choices[0].finish_reason == whole.choices[0].finish_reason == "length"
+    assert chunks[-1].choices == [] and chunks[-1].usage == whole.usage
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (24, 20)
+
+    options = {"model": MODEL, "prompt": "hello", "temperature": 0}
+    create = client_for(router).completions.create
+    completion = create(**options)
+    assert completion.usage.completion_tokens == 16
+    assert "".join(c.choices[0].text for c in create(**options, stream=True)) == (
+        completion.choices[0].text
+    )
+
+
+def test_concurrent_clients_each_get_their_own_answer(router):
+    prompts = [f"client {index} " * (index + 1) for index in range(16)]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        together = list(pool.map(router.complete, prompts))
+    assert together == [router.complete(prompt) for prompt in prompts]
+
+
+def test_other_spellings_of_a_request_mean_the_same(router):
+    expected = chat(router).choices[0].message.content
+    parts = [{"role": "user", "content": [{"type": "text", "text": "hello"}]}]
+    harmless = {"novel": 1, "tools": [], "stop": None, "response_format": {"type": "text"}}
+    for answer in (
+        chat(router, parts),
+        chat(router, max_tokens=openai.omit, max_completion_tokens=20),
+        chat(router, extra_body=harmless),
+        chat(router, temperature=1, top_p=0),
+        chat(router, temperature=1, extra_body={"top_k": 1}),
+    ):
+        assert answer.choices[0].message.content == expected
+
+
+def test_prompts_may_be_token_ids_or_a_list(router):
+    first, second = router.complete([5, 6, 7]), router.complete([9])
+    choices = router.post(prompt=[[5, 6, 7], [9]], temperature=0, max_tokens=24, n=2).json()[
+        "choices"
+    ]
+    assert [choice["index"] for choice in choices] == [0, 1, 2, 3]
+    assert [choice["text"] for choice in choices] == [first["text"]] * 2 + [second["text"]] * 2
+
+
+def test_a_seed_repeats_an_answer_on_any_pod(pods, router):
+    def texts(server, seed):
+        return [c.message.content for c in chat(server, temperature=1, n=3, seed=seed).choices]
+
+    first = texts(router, 7)
+    assert first == texts(router, 7) == texts(pods.prefill, 7)
+    assert len({*first, *texts(router, -8), *texts(router, None)}) == 9
+
+
+def test_a_stop_string_is_never_sent(router):
+    text = router.complete("hello", max_tokens=60)["text"]
+    start = next(
+        i for i in range(10, 50) if text.index(text[i : i + 3]) == i and text[i : i + 3].isascii()
+    )
+    stop = text[start : start + 3]
+    body = {"prompt": "hello", "temperature": 0, "max_tokens": 8000, "stop": ["never said", stop]}
+    whole = router.post(**body).json()["choices"][0]
+    assert (whole["text"], whole["finish_reason"]) == (text[:start], "stop")
+    pieces = [event["choices"][0]["text"] for event in events(router.post(**body, stream=True))]
+    assert "".join(pieces) == text[:start]
+
+
+def test_the_end_token_obeys_min_tokens_and_ignore_eos(router):
+    eager = {"logit_bias": {str(END): 100}, "max_tokens": 8}
+    ended = router.complete("hello", **eager)
+    assert (ended["token_ids"], ended["text"], ended["finish_reason"]) == ([END], "", "stop")
+    assert router.complete("hello", min_tokens=5, **eager)["token_ids"].index(END) == 5
+    assert router.complete("hello", ignore_eos=True, **eager)["token_ids"] == [END] * 8
+
+
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty", "repetition_penalty"])
+def test_a_penalty_cuts_repeats(router, penalty):
+    plain = router.complete("hello", max_tokens=100)["token_ids"]
+    penalised = router.complete("hello", max_tokens=100, **{penalty: 2})["token_ids"]
+    assert len(set(penalised)) > len(set(plain))
+
+
+def test_logprobs_come_in_both_shapes(router):
+    content = chat(router, logprobs=True, top_logprobs=3).choices[0].logprobs.content
+    assert len(content) == 20
+    for entry in content:
+        assert (entry.bytes, entry.logprob) == (
+            entry.top_logprobs[0].bytes,
+            entry.top_logprobs[0].logprob,
+        )
+        assert len(entry.top_logprobs) == 3
+        assert sum(math.exp(other.logprob) for other in entry.top_logprobs) <= 1
+    spelled = bytes(byte for entry in content for byte in entry.bytes)
+    assert spelled.decode(errors="replace") == chat(router).choices[0].message.content
+
+    legacy = router.complete("hello", logprobs=1)["logprobs"]
+    pairs = zip(legacy["tokens"], legacy["token_logprobs"], strict=True)
+    assert legacy["top_logprobs"] == [dict([pair]) for pair in pairs]
+
+
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+
+
+@pytest.mark.parametrize(
+    ("body", "param", "words"),
+    [
+        ({"tools": [{"type": "function"}]}, "tools", "does not support tools"),
+        ({"messages": IMAGE}, "messages", "image_url"),
+        ({"response_format": {"type": "json_schema"}}, "response_format", "JSON schema"),
+        ({"temperature": -1}, "temperature", ">= 0"),
+        ({"max_tokens": "many"}, "max_tokens", "Expected `int"),
+        ({"messages": None}, "messages", "missing"),
+        ({"messages": []}, "messages", "length >= 1"),
+        ({"max_tokens": LONGEST}, "messages", f"is {LONGEST} tokens, but the prompt has 24"),
+        ({"max_tokens": 2, "min_tokens": 3}, "min_tokens", "above"),
+        ({"logit_bias": {"258": 1}}, "logit_bias", "outside the vocabulary"),
+        ({"prompt": [1, 258]}, "prompt", "outside the vocabulary"),
+        ({"prompt": [-1]}, "prompt", ">= 0"),
+        ({"prompt": ""}, "prompt", "no tokens"),
+        ({"prompt": [1, "a"]}, "prompt", "text, token ids"),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_bad_input_gets_a_400_that_names_it(router, body, param, words, stream):
+    path = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
+    response = router.post(path, **{"messages": HELLO, "stream": stream} | body)
+    error = response.json()["error"]
+    assert (response.status_code, error["type"]) == (400, "invalid_request_error")
+    assert error["param"] == param and words in error["message"]
+
+
+def test_other_errors_have_openais_shape(router):
+    with pytest.raises(openai.NotFoundError) as caught:
+        client_for(router).completions.create(model="other", prompt="a")
+    assert caught.value.code == "model_not_found"
+    for data in (b"{", b"[]", b'{"prompt": "\xff"}', b"[" * 100_000):
+        response = requests.post(f"{router.url}/v1/completions", data, timeout=60)
+        assert response.status_code == 400 and "JSON object" in response.json()["error"]["message"]
+    assert "error" in router.post("/v1/embeddings").json()
+
+
+def test_a_clients_own_transfer_params_are_dropped(pods, router):
+    before = pods.decode.status()
+    answer = router.post(prompt="hello", kv_transfer_params={"do_remote_decode": True}).json()
+    assert "kv_transfer_params" not in answer and answer["usage"]["completion_tokens"] > 1
+    assert counted(pods.decode, before).pulls_done == 1
+
+
+def test_clients_that_leave_free_their_blocks_on_both_pods(pods, router):
+    """Four fill the decode pod. The fifth waits there, with a lease open on the prefill pod."""
+    before = pods.decode.status()
+    body = {"prompt": "hello", "max_tokens": 8000, "ignore_eos": True, "stream": True}
+    streams = [router.post(**body) for _ in range(4)]
+    with closing(HTTPConnection(HOST, router.port)) as fifth:
+        fifth.request("POST", "/v1/completions", json.dumps(body))
+        pods.prefill.wait_status(lambda status: status.cache.leased_blocks, "a lease")
+        steps = pods.decode.status().counters.generated_tokens + 200
+        pods.decode.wait_status(lambda s: s.counters.generated_tokens > steps, "it to be queued")
+    pods.prefill.wait_idle()
+    for stream in streams:
+        stream.close()
+    pods.decode.wait_idle()
+    assert counted(pods.decode, before).generated_tokens < 4 * 8000
+
+
+def test_vllm_router_drives_our_pods(pods, router, keep):
+    port = free_port()
+    command = [
+        *(Path(sys.executable).with_name("vllm-router"), "--vllm-pd-disaggregation"),
+        *("--prefill", pods.prefill.url, "--decode", pods.decode.url),
+        *("--host", HOST, "--port", str(port)),
+        *("--prometheus-host", HOST, "--prometheus-port", str(free_port())),
+    ]
+    theirs = keep(Server(command, port)).wait_ready("/health")
+    expected = chat(router).choices[0].message.content
+    completion = router.complete("hello")["text"]
+    before = pods.decode.status()
+    assert chat(theirs).choices[0].message.content == expected
+    assert streamed_text(chat(theirs, stream=True)) == expected
+    assert theirs.complete("hello", model=MODEL)["text"] == completion
+    moved = counted(pods.decode, before)
+    assert (moved.pulls_done, moved.prompt_tokens_computed) == (3, 3)

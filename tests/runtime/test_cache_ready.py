@@ -1,0 +1,124 @@
+"""Ready before complete, and attach before ready: neither can happen."""
+
+import itertools
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from pdserve_runtime.cache.attach import attach
+from pdserve_runtime.cache.messages import Manifest
+from pdserve_runtime.errors import FatalError
+from pdserve_runtime.launch import Fatal
+from tests.runtime.conftest import tensor_names
+from tests.support.checkpoints import write_checkpoint
+from tests.support.children import Consumer, Engine, Owner, make_launch
+from tests.support.pods import ModelPod, holding
+from tests.support.reader import hashes
+
+STAGES = {
+    "started": "sizing the cache",
+    "planned": "allocating the cache",
+    "allocated": "exporting the cache",
+    "exported": "about to signal cache-ready",
+}
+
+
+def test_nothing_attaches_or_is_ready_until_the_last_stage_ends(tiny_model, cache_kind, keep):
+    pod = keep(ModelPod(tiny_model, env=holding(*STAGES), **cache_kind))
+    for words in STAGES.values():
+        stage = f"owner: {words}; engine: waiting for the cache"
+        pod.wait_status(lambda status, stage=stage: status.stage == stage, stage)
+        with pytest.raises(FatalError, match="CacheNotReady"):
+            attach(pod.attach_socket(), timeout=0.1)
+        status = pod.status()
+        assert (status.phase, status.stage, status.cache) == ("Starting", stage, None)
+        assert pod.get("/readyz", hold=0).status_code == 503
+        assert pod.post(prompt="a").status_code == 503
+        assert pod.get("/livez").status_code == 200
+        pod.child("cache").send_signal(signal.SIGUSR1)
+
+    pod.wait_ready()
+    names = tensor_names(cache_kind)
+    assert keep(Consumer(pod.attach_socket())).read().keys() == names
+    counts = pod.status().cache.tensors
+    assert counts.main == 4
+    assert counts.mtp == (2 if cache_kind["speculative"] else 0)
+    assert counts.scale == sum("scale" in name for name in names)
+
+
+@pytest.mark.parametrize(
+    "order", list(itertools.permutations(["owner", "engine", "reader"])), ids="-".join
+)
+def test_every_start_order_shares_every_tensor(tiny_model, new_socket, cache_kind, order, keep):
+    launch = make_launch(tiny_model, new_socket(), **cache_kind)
+    for name in order:
+        if name == "owner":
+            keep(Owner(launch)).expect(Manifest)
+        elif name == "engine":
+            engine = keep(Engine(launch))
+            engine.reach("waiting for the cache")
+        else:
+            command = [sys.executable, "-m", "tests.support.reader", launch.attach_socket]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            reader = keep(subprocess.Popen(command, **pipes))
+            assert reader.stdout.readline() == "attaching\n"
+    assert reader.stdout.readline() == "attached\n"
+    engine.warm()
+
+    latecomer = keep(Consumer(launch.attach_socket))
+    latecomer.fill(seed=1)
+    before = hashes(latecomer)
+    engine.run([list(range(40))], max_tokens=1)
+    after = hashes(latecomer)
+
+    assert after.keys() == tensor_names(cache_kind)
+    assert all(after[name] != before[name] for name in after), "the engine skipped a tensor"
+    assert json.loads(reader.communicate("\n", timeout=60)[0]) == after
+
+
+def test_with_no_owner_the_engine_fails_at_its_deadline(tiny_model, new_socket, cache_kind, keep):
+    launch = make_launch(tiny_model, new_socket(), startup_timeout_seconds=0.2, **cache_kind)
+    engine = keep(Engine(launch))
+    assert engine.expect(Fatal) == Fatal(
+        "CacheNotReady", f"waited 0.2 s for the cache owner to listen at {launch.attach_socket}"
+    )
+    assert engine.process.wait(60) == 1
+
+
+def test_an_owner_that_dies_while_starting_fails_the_waiting_engine(tiny_model, new_socket, keep):
+    launch = make_launch(tiny_model, new_socket(), startup_timeout_seconds=5)
+    owner = keep(Owner(launch, holding("allocated")))
+    owner.reach("allocated")
+    engine = keep(Engine(launch))
+    engine.reach("waiting for the cache")
+    owner.process.kill()
+    # The second reason: the owner was gone before the engine had connected.
+    assert engine.expect(Fatal).reason in ("CacheOwnerDied", "CacheNotReady")
+
+
+def test_a_killed_owner_leaves_nothing_to_attach_to(tiny_model, new_socket, keep):
+    launch = make_launch(tiny_model, new_socket())
+    with Owner(launch) as owner:
+        first = owner.expect(Manifest)
+        old = keep(Consumer(launch.attach_socket))
+        old.fill(seed=1)
+    with pytest.raises(ConnectionError):
+        old.expect(Manifest)
+    with pytest.raises(FatalError, match="CacheNotReady"):
+        attach(launch.attach_socket, timeout=0.1)
+
+    keep(Owner(launch))
+    new = keep(Consumer(launch.attach_socket))
+    assert new.cache.manifest.incarnation != first.incarnation
+    assert new.cache.manifest.fingerprint == first.fingerprint
+    assert not any(data.any() for data in new.read().values())
+
+
+def test_an_engine_refuses_a_cache_made_for_other_weights(tiny_model, tmp_path, new_socket, keep):
+    path = new_socket()
+    keep(Owner(make_launch(tiny_model, path)))
+    engine = keep(Engine(make_launch(write_checkpoint(tmp_path, seed=1), path)))
+    assert engine.expect(Fatal).reason == "CacheMismatch"

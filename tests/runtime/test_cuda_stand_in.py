@@ -1,0 +1,107 @@
+"""The CUDA back end, through the real cuda-bindings, on a stand-in for the driver library."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from pdserve_runtime.cache.messages import Manifest
+from pdserve_runtime.launch import Fatal
+from tests.support.children import Owner, make_launch
+from tests.support.pods import ModelPod
+
+SOURCE = Path(__file__).parents[1] / "support" / "cuda_stand_in.c"
+RELEASES = ["cuMemFree", "cuDevicePrimaryCtxRelease"]
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-ldl"]
+    subprocess.run(["cc", SOURCE, *flags, "-o", folder / "libcuda.so.1"], check=True)
+    return folder
+
+
+@pytest.fixture
+def driver(library, tmp_path):
+    class Driver:
+        def env(self, fail=""):
+            log = str(tmp_path / "calls")
+            return {"LD_LIBRARY_PATH": str(library), "STAND_IN_LOG": log, "STAND_IN_FAIL": fail}
+
+        def calls(self):
+            return (tmp_path / "calls").read_text().split()
+
+        def python(self, *args, fail=""):
+            env = os.environ | self.env(fail)
+            return subprocess.run(
+                [sys.executable, *args], env=env, capture_output=True, text=True, timeout=120
+            )
+
+    return Driver()
+
+
+def test_processes_share_and_transfer_device_memory(driver, tiny_model, new_socket):
+    done = driver.python("-m", "tests.support.cuda_checks", tiny_model, new_socket(), new_socket())
+    assert done.returncode == 0, done.stderr
+    calls = driver.calls()
+    counts = Counter(calls)
+    assert counts["cuMemAlloc"] == counts["cuIpcGetMemHandle"] == 2, "one for each owner"
+    assert counts["cuIpcOpenMemHandle"] == counts["cuIpcCloseMemHandle"] == 2
+    after_last_write = calls[len(calls) - calls[::-1].index("cuMemcpyHtoD") :]
+    assert after_last_write.index("cuCtxSynchronize") < after_last_write.index("cuMemcpyDtoH")
+
+
+def test_an_owner_that_stops_frees_its_memory_and_context(driver, tiny_model, new_socket, keep):
+    owner = keep(Owner(make_launch(tiny_model, new_socket(), device="gpu"), driver.env()))
+    manifest = owner.expect(Manifest)
+    assert (len(manifest.ipc_handle), manifest.layout.tensors[0].dtype) == (64, "bfloat16")
+    owner.channel.close()
+    assert owner.process.wait(60) == 0
+    assert driver.calls()[-2:] == RELEASES
+
+
+@pytest.mark.parametrize(
+    ("fail", "reason", "words", "released"),
+    [
+        ("cuInit:100", "NoCudaDevice", "cuInit returned CUDA_ERROR_NO_DEVICE", []),
+        ("cuDeviceGet:101", "NoCudaDevice", "CUDA_ERROR_INVALID_DEVICE", []),
+        ("cuDevicePrimaryCtxRetain:46", "CudaError", "CUDA_ERROR_DEVICE_UNAVAILABLE", []),
+        ("cuMemAlloc:2", "CacheTooLarge", "the GPU has 1073741824 free", RELEASES[1:]),
+        ("cuMemAlloc:999", "CudaError", "cuMemAlloc returned CUDA_ERROR_UNKNOWN", RELEASES[1:]),
+        ("cuMemsetD8:700", "CudaError", "CUDA_ERROR_ILLEGAL_ADDRESS", RELEASES),
+        ("cuIpcGetMemHandle:801", "CudaError", "CUDA_ERROR_NOT_SUPPORTED", RELEASES),
+    ],
+)
+def test_a_failed_call_is_named_and_leaks_nothing(
+    driver, tiny_model, new_socket, keep, fail, reason, words, released
+):
+    owner = keep(Owner(make_launch(tiny_model, new_socket(), device="gpu"), driver.env(fail)))
+    fatal = owner.expect(Fatal | Manifest)
+    assert fatal.reason == reason and words in fatal.message
+    assert owner.process.wait(60) == 1
+    assert [call for call in driver.calls() if call in RELEASES] == released
+
+
+def test_a_handle_that_does_not_open_is_named(driver, tiny_model, new_socket, keep):
+    owner = keep(Owner(make_launch(tiny_model, new_socket(), device="gpu"), driver.env()))
+    done = driver.python(
+        "-m", "tests.support.reader", owner.launch.attach_socket, fail="cuIpcOpenMemHandle:400"
+    )
+    assert "cuIpcOpenMemHandle returned CUDA_ERROR_INVALID_HANDLE" in done.stderr
+    assert driver.calls()[-2:] == ["cuIpcOpenMemHandle", "cuDevicePrimaryCtxRelease"]
+
+
+def test_the_default_size_comes_from_the_gpu(driver, tiny_model, new_socket, keep):
+    launch = make_launch(tiny_model, new_socket(), device="gpu", cache={"size_bytes": None})
+    # The stand-in has 8 GiB, of which only 1 is free, so the size shows in the refusal.
+    needed = int(keep(Owner(launch, driver.env())).expect(Fatal).message.split()[3])
+    assert 4.5 * 2**30 < needed < 5 * 2**30
+
+
+def test_a_cpu_build_of_paddle_never_serves_a_gpu_pod(driver, tiny_model, keep):
+    pod = keep(ModelPod(tiny_model, device="gpu", env=driver.env()))
+    assert pod.fatal_cause().startswith("NoCudaDevice: the pod has a GPU, but its Paddle is a CPU")

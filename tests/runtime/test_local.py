@@ -1,0 +1,57 @@
+"""`pdserve local`, run as a user runs it."""
+
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+from tests.support.pods import HOST, Server, free_port
+
+
+@pytest.fixture
+def local(tmp_path, keep):
+    def start(model, port=None, **spec):
+        roles = {"prefill": {"gpus": 0}, "decode": {"gpus": 0}, "cache": {"size": "2Mi"}}
+        manifest = {
+            "apiVersion": "pdserve.dev/v1alpha1",
+            "kind": "PDDeployment",
+            "metadata": {"name": "chat"},
+            "spec": {"model": {"name": str(model), "servedName": "tiny"}} | roles | spec,
+        }
+        file = tmp_path / "chat.yaml"
+        file.write_text(yaml.safe_dump(manifest))
+        port = port or free_port()
+        command = [Path(sys.executable).with_name("pdserve"), "local", file, "--port", str(port)]
+        return keep(Server(command, port))
+
+    return start
+
+
+@pytest.mark.parametrize(("prefills", "stop"), [(1, signal.SIGINT), (0, signal.SIGTERM)])
+def test_it_serves_and_stops_clean(local, tiny_model, prefills, stop):
+    server = local(tiny_model, prefill={"gpus": 0, "replicas": prefills}).wait_ready()
+    assert server.get("/v1/models").json()["data"][0]["id"] == "tiny"
+    assert len(server.complete("hello", model="tiny")["token_ids"]) == 24
+
+    descendants = psutil.Process(server.process.pid).children(recursive=True)
+    assert len(descendants) == 1 + 3 * (1 + prefills)
+    server.process.send_signal(stop)
+    assert server.process.wait(60) == 0
+    assert not any(process.is_running() for process in descendants)
+
+
+def test_a_pod_that_fails_ends_it_with_the_cause(local, tmp_path):
+    server = local(tmp_path / "none")
+    assert server.process.wait(60) == 1
+    assert f"ModelNotFound: {tmp_path}/none is not a folder" in server.log.splitlines()[-1]
+
+
+def test_a_port_in_use_is_named(local, tiny_model, keep):
+    port = keep(socket.create_server((HOST, 0))).getsockname()[1]
+    server = local(tiny_model, port)
+    assert server.process.wait(60) == 1
+    assert f"cannot listen on port {port}; try --port" in server.log

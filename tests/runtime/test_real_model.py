@@ -1,0 +1,71 @@
+"""SmolLM2 through router, prefill and decode."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import transformers
+
+from tests.support import reference
+from tests.support.pods import ModelPod, Router, events
+
+QUESTIONS = [
+    "What is the capital of France?",
+    "Write a haiku about the sea.",
+    "Explain in two sentences why the sky is blue, then say “héllo” in Japanese.",
+]
+TOKENS = 32
+
+
+def start(keep, role, dtype):
+    cache = {"dtype": dtype, "size_bytes": 64 << 20}
+    return keep(ModelPod(reference.smollm_folder(), role, max_length=256, cache=cache))
+
+
+def ask(server, question, *, stream=False):
+    messages = [{"role": "user", "content": question}]
+    response = server.post(
+        "/v1/chat/completions", messages=messages, temperature=0, max_tokens=TOKENS, stream=stream
+    )
+    if stream:
+        return "".join(event["choices"][0]["delta"]["content"] for event in events(response))
+    return response.json()["choices"][0]["message"]["content"]
+
+
+def assert_transferred(prefill, decode, requests):
+    sent, received = prefill.status().counters, decode.status().counters
+    assert sent.leases_granted == received.pulls_done == requests
+    assert received.pulls_failed == 0
+    assert received.prompt_tokens_computed == requests, "decode computes one position of each"
+    assert received.prompt_tokens_pulled + received.prompt_tokens_cached == (
+        sent.prompt_tokens_computed + sent.prompt_tokens_cached
+    )
+    assert received.prompt_tokens_pulled > received.prompt_tokens_cached
+
+
+def test_greedy_text_equals_that_of_transformers(keep):
+    prefill, decode = start(keep, "prefill", "auto"), start(keep, "decode", "auto")
+    router = keep(Router(prefill, decode))
+    folder = reference.smollm_folder()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    expected = []
+    for question in QUESTIONS:
+        messages = [{"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        answer = reference.greedy(folder, prompt, TOKENS)
+        expected.append(tokenizer.decode(answer, skip_special_tokens=True))
+
+    router.wait_ready()
+    assert [ask(router, question) for question in QUESTIONS] == expected
+    assert_transferred(prefill, decode, len(QUESTIONS))
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(lambda q: ask(router, q, stream=True), QUESTIONS)) == expected
+
+
+def test_under_fp8_two_pods_equal_one(keep):
+    prefill, decode, alone = (
+        start(keep, role, "block_wise_fp8") for role in ("prefill", "decode", "decode")
+    )
+    router = keep(Router(prefill, decode)).wait_ready()
+    answers = [ask(router, question) for question in QUESTIONS]
+    assert answers == [ask(alone.wait_ready(), question) for question in QUESTIONS]
+    assert "Paris" in answers[0]
+    assert_transferred(prefill, decode, len(QUESTIONS))

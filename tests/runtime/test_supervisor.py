@@ -1,0 +1,158 @@
+"""What a pod does when its processes die, and when it cannot start."""
+
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.pods import HOST, ModelPod, events, holding
+from tests.support.waiting import wait_for
+
+MIB = 1 << 20
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_killed_engine_is_replaced_on_the_same_cache(tiny_model, keep):
+    pod = keep(ModelPod(tiny_model)).wait_ready()
+    before, answer, owner = pod.status(), pod.complete("hello"), pod.child("cache")
+    pod.child("engine").kill()
+
+    during = pod.status(after=before.version)
+    assert (during.phase, during.cache.incarnation) == ("Recovering", before.cache.incarnation)
+    assert pod.get("/readyz").status_code == 503
+
+    pod.wait_ready()
+    assert pod.complete("hello") == answer
+    assert pod.child("cache") == owner
+    assert pod.status().counters.engine_restarts == 1
+
+
+def test_a_stream_whose_engine_dies_ends_in_an_error(tmp_path, keep):
+    model = write_checkpoint(tmp_path, max_position_embeddings=20_000)
+    pod = keep(
+        ModelPod(model, cache={"size_bytes": 16 * MIB}, args=["--prefill-chunk=8"])
+    ).wait_ready()
+    stream = events(pod.post(prompt="a", max_tokens=19_000, ignore_eos=True, stream=True))
+    next(stream)
+    pod.child("engine").kill()
+    assert "the engine stopped" in list(stream)[-1]["error"]["message"]
+
+
+def test_a_killed_owner_ends_the_pod(tiny_model, keep):
+    pod = keep(ModelPod(tiny_model)).wait_ready()
+    engine = pod.child("engine")
+    pod.child("cache").kill()
+    assert pod.fatal_cause().startswith("CacheOwnerDied: ")
+    assert gone(engine)
+
+
+def test_an_engine_that_keeps_dying_ends_the_pod(tiny_model, keep):
+    pod = keep(ModelPod(tiny_model, env=holding("started")))
+    for restarts in range(3):
+        pod.wait_status(
+            lambda s, n=restarts: s.counters.engine_restarts == n and "restarting" not in s.stage,
+            "an engine",
+        )
+        pod.child("engine").kill()
+    assert "EngineCrashed: the engine failed 3 starts; last it was killed" in pod.fatal_cause()
+
+
+def test_in_an_orderly_stop_the_owner_exits_last(tiny_model, keep):
+    pod = keep(ModelPod(tiny_model)).wait_ready()
+    owner, engine, folder = pod.child("cache"), pod.child("engine"), pod.attach_socket().parent
+    pod.process.terminate()
+    assert pod.process.wait(60) == 0
+    assert gone(owner) and gone(engine) and not folder.exists()
+    assert pod.log.index("cache: the engine left") < pod.log.index("cache: stopping")
+
+
+def test_a_killed_supervisor_leaves_no_orphan(tiny_model, tmp_path_factory, keep):
+    env = {"TMPDIR": str(tmp_path_factory.mktemp("t"))}
+    pod = keep(ModelPod(tiny_model, env=env)).wait_ready()
+    children = [pod.child("cache"), pod.child("engine")]
+    for child in children:
+        child.suspend()
+    pod.process.kill()
+    assert wait_for(lambda: all(map(gone, children)), "the children to end")
+
+
+def test_a_held_probe_and_a_long_poll_answer_with_the_signal(tiny_model, keep):
+    pod = keep(ModelPod(tiny_model, env=holding("exported")))
+    stage = "owner: about to signal cache-ready; engine: waiting for the cache"
+    waiting = pod.wait_status(lambda status: status.stage == stage, stage)
+    assert pod.status(after=waiting.version, wait=0.05).version == waiting.version
+    assert pod.get("/status", wait="soon").status_code == 400
+    with ThreadPoolExecutor() as pool:
+        poll = pool.submit(pod.status, after=waiting.version)
+        pod.child("cache").send_signal(signal.SIGUSR1)
+        assert poll.result().version != waiting.version
+    assert pod.wait_ready().status().cache is not None
+
+
+def test_the_committed_bytes_are_those_planned(tiny_model, cache_kind, keep):
+    pod = keep(ModelPod(tiny_model, **cache_kind))
+    cache = pod.wait_status(lambda status: status.cache, "the cache").cache
+    descriptors = f"/proc/{pod.child('cache').pid}/fd"
+    links = [entry.path for entry in os.scandir(descriptors)]
+    (arena, *_) = (os.stat(link) for link in links if "pdserve-kv" in os.readlink(link))  # noqa: PTH115, PTH116
+    assert arena.st_size == cache.bytes <= arena.st_blocks * 512
+    assert 0.99 * 2 * MIB < cache.bytes <= 2 * MIB
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"args": ["--treads", "2"]}, "InvalidArgs: unrecognized arguments: --treads 2; "),
+        ({"args": ["--threads=0"]}, "InvalidArgs: --threads 0: "),
+        (
+            {"max_length": 513},
+            "UnsupportedModel: model.maxLength is 513, but the model has only 512",
+        ),
+        (
+            {"cache": {"size_bytes": 1000}},
+            "CacheTooSmall: cache.size is 1000 bytes, but one sequence of 512 tokens needs 262144",
+        ),
+        (
+            {"cache": {"size_bytes": 2048 * MIB}, "memory_limit": 1024 * MIB},
+            "CacheTooLarge: cache.size is 2048 MiB, but the memory limit of 1024 MiB leaves ",
+        ),
+        ({"cache": {"size_bytes": 1 << 50}}, "CacheTooLarge: "),
+        ({"device": "gpu", "env": {"CUDA_VISIBLE_DEVICES": ""}}, "NoCudaDevice: "),
+        (
+            {"startup_timeout_seconds": 1, "env": holding("started")},
+            "StartupTimeout: not ready after 1 s; still at ",
+        ),
+    ],
+)
+def test_a_pod_that_cannot_start_names_the_cause(tiny_model, keep, fields, cause):
+    assert keep(ModelPod(tiny_model, **fields)).fatal_cause().startswith(cause)
+
+
+def test_a_missing_or_unsupported_model_is_named(tmp_path, keep):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    other = write_checkpoint(tmp_path / "gpt", architectures=["GPT2LMHeadModel"])
+    plain = write_checkpoint(tmp_path / "plain")
+    for pod, cause in [
+        (ModelPod(tmp_path / "none"), f"ModelNotFound: {tmp_path}/none is not a folder"),
+        (ModelPod("no/such", env=offline), f"ModelNotFound: no/such is not in {tmp_path}"),
+        (ModelPod(other), "UnsupportedModel: architecture GPT2LMHeadModel is not supported"),
+        (ModelPod(plain, speculative={"method": "mtp"}), f"InvalidCheckpoint: {plain}: no MTP"),
+    ]:
+        assert keep(pod).fatal_cause().startswith(cause)
+
+
+@pytest.mark.parametrize("field", ["port", "transfer_port"])
+def test_a_port_in_use_is_named(tiny_model, keep, field):
+    port = keep(socket.create_server((HOST, 0))).getsockname()[1]
+    cause = keep(ModelPod(tiny_model, **{field: port})).fatal_cause()
+    assert cause.startswith("PortInUse: ") and f"port {port}" in cause

@@ -1,0 +1,200 @@
+"""Pulls between two real cache owners, with the test as both engines."""
+
+import msgspec
+import numpy as np
+import pytest
+import zmq
+
+from pdserve_runtime.cache.attach import attach
+from pdserve_runtime.cache.messages import (
+    CancelPull,
+    LeaseEnded,
+    LeaseGranted,
+    PullEnded,
+    ReleaseLease,
+)
+from pdserve_runtime.errors import FatalError
+from pdserve_runtime.transfer import wire
+from tests.support.checkpoints import write_checkpoint
+from tests.support.children import DIGEST, Consumer, Owner, make_launch, same_bytes
+from tests.support.link import FaultyLink
+from tests.support.pods import free_port
+
+MANY = list(range(1500))  # more messages than a pull keeps in flight
+LARGE = {"size_bytes": 16 << 20}
+
+
+@pytest.fixture
+def side(tiny_model, new_socket, keep):
+    """Starts an owner, and attaches to it with junk in every block."""
+    seeds = iter(range(100))
+
+    def start(model=tiny_model, **fields):
+        owner = keep(Owner(make_launch(model, new_socket(), **{"cache": LARGE} | fields)))
+        consumer = Consumer(owner.launch.attach_socket, allocates=True)
+        consumer.owner = owner
+        consumer.fill(next(seeds))
+        return consumer
+
+    return start
+
+
+def lease(source, blocks):
+    source.grant(blocks)
+    return source.expect(LeaseGranted).ticket
+
+
+def pull(target, ticket, blocks, **options):
+    target.start_pull(ticket, blocks, **options)
+    return target.expect(PullEnded).error
+
+
+def through(link, ticket):
+    return msgspec.structs.replace(ticket, port=link.port)
+
+
+@pytest.mark.parametrize("count", [1, 2, 70, 1000])
+def test_scattered_blocks_arrive_and_no_others_change(side, count):
+    kind = {"speculative": {"method": "mtp"}}
+    source = side(cache=LARGE | {"dtype": "block_wise_fp8"}, **kind)
+    target = side(cache={"size_bytes": 8 << 20, "dtype": "block_wise_fp8"}, **kind)
+    rng = np.random.default_rng(count)
+    leased = rng.permutation(source.layout.blocks)[:count].tolist()
+    shuffled = rng.permutation(target.layout.blocks).tolist()
+    chosen, others = shuffled[:count], shuffled[count:]
+    untouched = target.read(others)
+
+    assert pull(target, lease(source, leased), chosen) is None
+    assert same_bytes(target.read(chosen), source.read(leased))
+    assert same_bytes(target.read(others), untouched)
+    assert not source.expect(LeaseEnded).expired
+
+
+def test_a_pull_can_skip_the_blocks_that_it_has(side):
+    source, target = side(), side()
+    assert pull(target, lease(source, [9, 4, 7]), [2], skip=2) is None
+    assert same_bytes(target.read([2]), source.read([7]))
+    assert pull(target, lease(source, [9, 4]), [], skip=2) is None
+
+
+def test_a_mismatch_is_refused_before_any_byte_moves(side, tmp_path):
+    source, target = side(), side()
+    other_weights = side(write_checkpoint(tmp_path, seed=1))
+    other_type = side(cache=LARGE | {"dtype": "bfloat16"})
+    replace = msgspec.structs.replace
+    for puller, change, options, words in [
+        (other_weights, {}, {}, "fingerprint"),
+        (other_type, {}, {}, "fingerprint"),
+        (target, {"incarnation": "earlier"}, {}, "incarnation earlier"),
+        (target, {"lease": "a guess"}, {}, "the lease is unknown"),
+        (target, {}, {"digest": b"other"}, "another prompt"),
+        (target, {}, {"skip": 1}, "another prompt"),
+        (target, {"port": free_port()}, {}, "refused or lost"),
+    ]:
+        before = puller.read()
+        assert words in pull(puller, replace(lease(source, [1]), **change), [1], **options)
+        assert same_bytes(puller.read(), before)
+
+
+def test_a_lease_serves_once(side):
+    source, target = side(), side()
+    ticket = lease(source, [1])
+    assert pull(target, ticket, [1]) is None
+    assert "used" in pull(target, ticket, [2])
+
+
+def test_an_unused_lease_expires(side):
+    source, target = side(options={"lease_seconds": 0.05}), side()
+    ticket = lease(source, [1])
+    assert source.expect(LeaseEnded).expired
+    assert "expired" in pull(target, ticket, [1])
+
+
+def test_a_damaged_message_fails_its_checksum(side, keep):
+    source, target = side(), side()
+    ticket = lease(source, MANY)
+    link = keep(FaultyLink(ticket.port, flip_at=100_000))
+    assert "checksum" in pull(target, through(link, ticket), MANY)
+    assert not source.expect(LeaseEnded).expired, "the puller should let the lease go"
+
+
+def test_a_stalled_pull_ends_and_its_late_bytes_land_nowhere(side, keep):
+    source, target = side(), side(options={"pull_stall_seconds": 1})
+    ticket = lease(source, MANY)
+    link = keep(FaultyLink(ticket.port, stall_after=1 << 20))
+    assert "no answer for 1 s" in pull(target, through(link, ticket), MANY)
+
+    target.fill(seed=99)
+    reused = target.read(MANY)
+    link.resume.set()
+    assert pull(target, lease(source, [0]), [1600]) is None
+    assert same_bytes(target.read(MANY), reused)
+
+
+def test_a_cancelled_pull_ends_and_frees_the_lease(side, keep):
+    source, target = side(), side(options={"pull_stall_seconds": 600})
+    ticket = lease(source, MANY)
+    link = keep(FaultyLink(ticket.port, stall_after=1 << 20))
+    pull_id = target.start_pull(through(link, ticket), MANY)
+    assert link.stalled.wait(60)
+    target.channel.send(CancelPull(pull_id))
+    assert "cancelled" in target.expect(PullEnded).error
+    assert not source.expect(LeaseEnded).expired
+
+
+@pytest.mark.parametrize("blocks", [MANY, MANY[:20]], ids=["bytes-to-send", "all-sent"])
+def test_a_lease_that_ends_mid_transfer_fails_the_pull(side, keep, blocks):
+    source, target = side(), side(options={"pull_stall_seconds": 600})
+    ticket = lease(source, blocks)
+    link = keep(FaultyLink(ticket.port, stall_after=50_000))
+    target.start_pull(through(link, ticket), blocks)
+    assert link.stalled.wait(60)
+    source.channel.send(ReleaseLease(0))
+    source.expect(LeaseEnded)
+    link.resume.set()
+    assert "revoked" in target.expect(PullEnded).error
+
+
+def test_a_dead_peer_fails_the_pull_without_the_stall_timeout(side, keep):
+    source, target = side(), side(options={"pull_stall_seconds": 600})
+    ticket = lease(source, MANY)
+    link = keep(FaultyLink(ticket.port, stall_after=50_000))
+    target.start_pull(through(link, ticket), MANY)
+    assert link.stalled.wait(60)
+    source.owner.process.kill()
+    link.resume.set()
+    assert "refused or lost" in target.expect(PullEnded).error
+
+
+def test_only_one_engine_holds_blocks_at_a_time(side, keep):
+    source, target = side(), side()
+    path = source.owner.launch.attach_socket
+    ticket = lease(source, [1])
+    with pytest.raises(FatalError, match="CacheNotReady"):
+        attach(path, timeout=0.2, allocates=True)
+    source.cache.close()
+    keep(Consumer(path, allocates=True))
+    assert "revoked" in pull(target, ticket, [1])
+
+
+def test_an_engine_that_names_a_block_outside_the_cache_is_cut_off(side, keep):
+    source = side()
+    source.grant([source.layout.blocks])
+    with pytest.raises(ConnectionError):
+        source.expect(LeaseGranted)
+    keep(Consumer(source.owner.launch.attach_socket, allocates=True))
+
+
+def test_a_peer_gets_nothing_outside_its_lease(side, keep):
+    source, target = side(), side()
+    ticket = lease(source, MANY)
+    peer = keep(keep(zmq.Context()).socket(zmq.DEALER))
+    peer.rcvtimeo = 60_000
+    peer.connect(wire.endpoint(ticket.host, ticket.port))
+    spans = [(0, 1, 0, 1501), (0, 5, 0, 1), (1, 1, 0, 1), (0, 1, -1, 1), (0, 4, 0, 1500)]
+    requests = [msgspec.msgpack.encode(wire.Read(ticket.lease, wire.Span(*span))) for span in spans]
+    for request in [*requests, b"", b"\xc1junk", msgspec.msgpack.encode({"type": "Open"})]:
+        peer.send(request)
+        (reply,) = peer.recv_multipart()
+        assert isinstance(msgspec.msgpack.decode(reply, type=wire.Reply), wire.Refused)
+    assert pull(target, ticket, MANY, digest=DIGEST) is None

@@ -1,0 +1,180 @@
+"""Real supervisors and routers on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import requests
+
+from pdserve_runtime.contract import (
+    CONFIG_ENV,
+    PodConfig,
+    PodStatus,
+    RouterConfig,
+    StaticDiscovery,
+)
+from pdserve_runtime.launch import die_with_parent
+from tests.support.waiting import wait_for
+
+HOST = "127.0.0.1"
+MODEL = "tiny"
+HOLDS = Path(__file__).parent / "holds"
+_given_ports = set()
+
+
+def free_port():
+    while True:
+        with socket.create_server((HOST, 0)) as sock:
+            port = sock.getsockname()[1]
+        if port not in _given_ports:
+            _given_ports.add(port)
+            return port
+
+
+def pod_config(model, role="decode", *, max_length=None, cache=None, **fields):
+    defaults = {
+        "role": role,
+        "revision": "one",
+        "model": {"name": str(model), "served_name": MODEL, "max_length": max_length},
+        "device": "cpu",
+        "cache": {"size_bytes": 2 << 20} | (cache or {}),
+        "memory_limit": None,
+        "host": HOST,
+        "port": free_port(),
+        "transfer_port": 0,
+    }
+    return PodConfig.model_validate(defaults | fields)
+
+
+def holding(*stages):
+    """The environment that holds a cache owner at these stages."""
+    return {"PYTHONPATH": str(HOLDS), "PDSERVE_TEST_HOLD": ",".join(stages)}
+
+
+class Server:
+    """A process with an OpenAI endpoint. As a context manager, it is stopped on the way out."""
+
+    def __init__(self, command, port, env=None):
+        self.port = port
+        self.url = f"http://{HOST}:{port}"
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            command,
+            env=os.environ | (env or {}),
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            preexec_fn=die_with_parent,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failed, *_):
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
+            if failed or "PYTEST_CURRENT_TEST" in os.environ:  # pytest shows it after a failure
+                print(self.log)
+            self._log.close()
+
+    @property
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def get(self, path, **params):
+        """None while nothing listens."""
+        assert self.process.poll() is None, f"the process ended:\n{self.log}"
+        with suppress(requests.ConnectionError):
+            return requests.get(self.url + path, params=params, timeout=60)
+        return None
+
+    def wait_ready(self, path="/readyz"):
+        wait_for(lambda: self.get(path), f"{self.url}{path}")
+        return self
+
+    def post(self, path="/v1/completions", **body):
+        stream = bool(body.get("stream"))
+        return requests.post(self.url + path, json=body, stream=stream, timeout=240)
+
+    def complete(self, prompt, **body):
+        """The one choice of a greedy completion, with its token ids."""
+        defaults = {"temperature": 0, "max_tokens": 24, "return_token_ids": True}
+        response = self.post(prompt=prompt, **defaults | body)
+        assert response.status_code == 200, response.text
+        return response.json()["choices"][0]
+
+
+class ModelPod(Server):
+    def __init__(self, model, role="decode", *, args=(), env=None, **fields):
+        self.config = pod_config(model, role, **fields)
+        env = {CONFIG_ENV: self.config.model_dump_json()} | (env or {})
+        command = [sys.executable, "-m", "pdserve_runtime.supervisor", *args]
+        super().__init__(command, self.config.port, env)
+
+    def status(self, **params):
+        response = wait_for(lambda: self.get("/status", **params), "/status")
+        return PodStatus.model_validate_json(response.content)
+
+    def wait_status(self, condition, what):
+        return wait_for(lambda: condition(status := self.status()) and status, what)
+
+    def wait_idle(self):
+        self.wait_status(lambda s: s.cache.free_blocks == s.cache.blocks, "every block to be free")
+
+    def child(self, name):
+        """The process of "cache" or "engine"."""
+
+        def find():
+            children = psutil.Process(self.process.pid).children()
+            return next((c for c in children if f"pdserve_runtime.{name}" in c.cmdline()), None)
+
+        return wait_for(find, f"the {name} process")
+
+    def attach_socket(self):
+        return Path(json.loads(self.child("cache").environ()["PDSERVE_LAUNCH"])["attach_socket"])
+
+    def lease(self, prompt):
+        """The prefill leg: what a router would pass on to a decode pod."""
+        response = self.post(prompt=prompt, kv_transfer_params={"do_remote_decode": True})
+        assert response.status_code == 200, response.text
+        return response.json()["kv_transfer_params"]
+
+    def fatal_cause(self):
+        assert self.process.wait(120) == 1
+        return self.log.strip().splitlines()[-1].partition("ERROR supervisor: ")[2]
+
+
+class Router(Server):
+    def __init__(self, *pods, **fields):
+        discovery = StaticDiscovery(addresses=[f"{HOST}:{pod.port}" for pod in pods])
+        config = RouterConfig(
+            served_name=MODEL, discovery=discovery, host=HOST, port=free_port(), **fields
+        )
+        command = [sys.executable, "-m", "pdserve_runtime.router"]
+        super().__init__(command, config.port, {CONFIG_ENV: config.model_dump_json()})
+
+
+def events(response):
+    """The JSON events of a stream, which must end as OpenAI's do."""
+    assert response.status_code == 200, response.text
+    for line in response.iter_lines():
+        if line == b"data: [DONE]":
+            return
+        if line:
+            yield json.loads(line.removeprefix(b"data: "))
+    raise AssertionError("the stream ended without [DONE]")
+
+
+def counted(pod, before):
+    """How far each counter has moved since the status `before`."""
+    now = pod.status().counters
+    return type(now)(**{name: value - getattr(before.counters, name) for name, value in now})

@@ -1,0 +1,35 @@
+"""What transformers answers in fp32."""
+
+import functools
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@functools.cache
+def smollm_folder():
+    from pdserve_runtime.checkpoint.hub import fetch_model
+
+    return fetch_model(SMOLLM, None)
+
+
+@functools.cache
+def load(folder):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model.eval().requires_grad_(False)
+
+
+def greedy(folder, prompt, count):
+    import torch
+
+    output = load(folder).generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
+    return output[0, len(prompt) :].tolist()
+
+
+def logprobs(folder, tokens):
+    """For each position, those of the token after it."""
+    import torch
+
+    return load(folder)(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()

@@ -1,0 +1,72 @@
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from pdserve_runtime.server.errors import ApiError
+from pdserve_runtime.server.text import TextStream
+from pdserve_runtime.server.tokenizer import ModelTokenizer
+
+texts = st.text("ab é語🙂", max_size=30)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_model):
+    return ModelTokenizer(tiny_model, 258)
+
+
+def stream(tokenizer, tokens, stops=(), before=()):
+    text = TextStream(tokenizer, list(before), list(stops), skip_special=True)
+    pieces = []
+    for token in tokens:
+        pieces.append(text.add(token))
+        if text.stopped:
+            break
+    return [*pieces, text.finish()]
+
+
+@given(before=texts, text=texts, stop=st.text("ab語", min_size=1, max_size=3))
+def test_a_stream_is_the_text_up_to_its_stop(tokenizer, before, text, stop):
+    prompt, tokens = (tokenizer.encode(t, add_special_tokens=False) for t in (before, text))
+    assert "".join(stream(tokenizer.inner, tokens, [stop], prompt)) == text.split(stop)[0]
+
+
+@given(tokens=st.lists(st.integers(0, 257), max_size=60))
+def test_any_tokens_stream_as_they_decode(tokenizer, tokens):
+    assert "".join(stream(tokenizer.inner, tokens)) == tokenizer.inner.decode(tokens)
+
+
+def test_a_leading_space_survives_where_the_decoder_strips_one():
+    words = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1}))
+    words.pre_tokenizer, words.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    assert "".join(stream(words, [1, 0], before=[0])) == " two one"
+    assert "".join(stream(words, [1, 0])) == "two one"
+
+
+def test_token_bytes_spell_the_text(tokenizer):
+    tokens = tokenizer.encode("a 語\n<|im_end|>", add_special_tokens=False)
+    assert b"".join(map(tokenizer.token_bytes, tokens)).decode() == "a 語\n<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
+        ("", "no chat template"),
+    ],
+)
+def test_a_template_that_fails_gives_a_400(tiny_model, tmp_path, template, words):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(template)
+    with pytest.raises(ApiError, match=words):
+        ModelTokenizer(folder, 258).render_chat([], {})
+
+
+def test_end_tokens_come_from_every_file(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 4]}))
+    assert ModelTokenizer(folder, 258).end_tokens == (3, 4, 257)
