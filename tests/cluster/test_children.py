@@ -1,0 +1,139 @@
+"""The operator repairs what it owns, leaves alone what it does not, and otherwise rests."""
+
+import re
+from collections import Counter
+from contextlib import nullcontext
+
+import pytest
+
+from pdserve_operator.objects import name_of, uid_of
+from tests.cluster.cluster import wait_for
+from tests.cluster.workspace import new_workspace, tiny_manifest
+
+KINDS = ["services", "serviceaccounts", "roles", "rolebindings", "replicasets"]
+NO_PODS = {role: {"replicas": 0} for role in ("prefill", "decode", "router")}
+CONTAINER = "/spec/template/spec/containers/0"
+
+
+@pytest.fixture(scope="module")
+def idle(cluster, models):
+    with new_workspace(cluster, models) as space:
+        space.apply(tiny_manifest(**NO_PODS))
+        space.wait_reason("ScaledToZero")
+        yield space
+
+
+def content(obj):
+    fields = {key: value for key, value in obj.items() if key not in ("metadata", "status")}
+    return fields | {"labels": obj["metadata"].get("labels")}
+
+
+@pytest.mark.parametrize(
+    ("plural", "operation", "path", "value"),
+    [
+        ("services", "replace", "/spec/selector", {"app": "other"}),
+        ("services", "replace", "/spec/ports/0/port", 9000),
+        ("services", "replace", "/spec/type", "NodePort"),
+        ("services", "add", "/spec/publishNotReadyAddresses", True),
+        ("services", "remove", "/metadata/labels", None),
+        ("roles", "add", "/rules/0/verbs/-", "delete"),
+        ("rolebindings", "replace", "/subjects/0/name", "default"),
+        ("replicasets", "replace", "/spec/replicas", 1),
+        ("replicasets", "replace", f"{CONTAINER}/image", "localhost/other:1"),
+        ("replicasets", "add", f"{CONTAINER}/env/-", {"name": "ADDED", "value": "1"}),
+        ("replicasets", "remove", f"{CONTAINER}/readinessProbe", None),
+    ],
+)
+def test_an_edited_child_is_repaired(idle, plural, operation, path, value):
+    (before,) = idle.children(plural, "router")
+    idle.patch(f"{plural}/{name_of(before)}", [{"op": operation, "path": path, "value": value}])
+    wait_for(
+        "the repair", lambda: content(idle.get(plural, name_of(before))) == content(before), 20
+    )
+    assert uid_of(idle.get(plural, name_of(before))) == uid_of(before)
+    wait_for("an event", lambda: "Repaired" in idle.event_reasons())
+
+
+@pytest.mark.parametrize("plural", KINDS)
+def test_a_deleted_child_comes_back(idle, plural):
+    before = idle.children(plural)
+    idle.kubectl("delete", plural, *map(name_of, before), "--wait=false")
+    wait_for("new ones", lambda: len(idle.children(plural)) == len(before), 20)
+    after = idle.children(plural)
+    assert list(map(name_of, after)) == list(map(name_of, before))
+    assert not set(map(uid_of, after)) & set(map(uid_of, before))
+
+
+def test_the_services_annotations_follow_the_spec_and_others_stay(idle):
+    def annotations():
+        return idle.get("services", "chat")["metadata"].get("annotations")
+
+    idle.kubectl("annotate", "service/chat", "theirs=1")
+    idle.edit(router={"service": {"annotations": {"ours": "1"}}})
+    wait_for("our annotation", lambda: annotations() == {"theirs": "1", "ours": "1"})
+    idle.edit(router={"service": None})
+    wait_for("its removal", lambda: annotations() == {"theirs": "1"})
+
+
+def test_the_router_may_follow_endpoint_slices_and_no_more(idle):
+    def rights(account, namespace):
+        user = f"--as=system:serviceaccount:{idle.namespace}:{account}"
+        listing = idle.cluster.kubectl("auth", "can-i", "--list", user, "-n", namespace).stdout
+        return {" ".join(line.split()) for line in listing.splitlines()}
+
+    def granted(namespace):
+        return rights("chat-router", namespace) - rights("nobody", namespace)
+
+    assert granted(idle.namespace) == {"endpointslices.discovery.k8s.io [] [] [list watch]"}
+    assert granted("default") == set()
+
+
+def test_an_object_that_is_not_ours_is_never_adopted(space):
+    # Even with our label on it.
+    space.kubectl("create", "role", "chat-router", "--verb=list", "--resource=pods")
+    space.kubectl("label", "role/chat-router", "pdserve.dev/deployment=chat")
+    theirs = space.get("roles", "chat-router")
+    space.apply(tiny_manifest(**NO_PODS))
+    assert "Role chat-router" in space.wait_failure("NameConflict")
+    assert [child for plural in KINDS for child in space.children(plural)] == [theirs]
+
+    space.kubectl("delete", "role/chat-router")
+    space.wait_reason("ScaledToZero")
+
+
+def api_requests(cluster):
+    """The API server's own count of requests, by verb and resource."""
+    counts = Counter()
+    metrics = cluster.request("/metrics").text
+    for labels, count in re.findall(r"^apiserver_request_total\{(.*)\} (\S+)$", metrics, re.M):
+        label = dict(re.findall(r'(\w+)="([^"]*)"', labels))
+        counts[label["verb"], f"{label['resource']}/{label['subresource']}"] += float(count)
+    return counts
+
+
+def writes_during_reconciles(space, passes):
+    """Each change to a pod's annotations causes a reconcile, which reads the RoleBinding."""
+    ours = {f"{plural}/" for plural in KINDS}
+    ours |= {"pddeployments/status", "replicasets/scale", "pods/status"}
+    start = api_requests(space.cluster)
+    for index in range(passes):
+        reads = api_requests(space.cluster)["GET", "rolebindings/"]
+        space.kubectl("annotate", "--overwrite", "pod", name_of(space.pods()[0]), f"nudge={index}")
+        wait_for("a pass", lambda n=reads: api_requests(space.cluster)["GET", "rolebindings/"] > n)
+    made = api_requests(space.cluster) - start
+    return {k for k in made if k[0] in ("APPLY", "PATCH", "POST", "PUT") and k[1] in ours}
+
+
+@pytest.mark.parametrize("operator", ["running", "stopped"])
+def test_it_rests_without_writing_and_deleting_it_leaves_nothing(cluster, space, operator):
+    # Quantities that the API server respells must not look like edits.
+    resources = {"requests": {"cpu": "0.01"}, "limits": {"memory": "2048Mi"}}
+    space.apply(tiny_manifest(prefill={"replicas": 0}, decode={"resources": resources}))
+    assert "finalizers" not in space.wait_serving()["metadata"]
+    if operator == "running":
+        assert writes_during_reconciles(space, passes=4) == set()
+
+    with cluster.operator_stopped() if operator == "stopped" else nullcontext():
+        space.kubectl("delete", "pd/chat")
+        everything = [*KINDS, "pods", "endpointslices"]
+        wait_for("every child to go", lambda: not any(map(space.children, everything)))

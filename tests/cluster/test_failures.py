@@ -1,0 +1,86 @@
+"""Whatever keeps a pod from serving reaches the resource's status, with its cause."""
+
+import json
+import os
+import re
+
+import pytest
+
+from pdserve_operator.fleet import is_ready
+from pdserve_operator.objects import name_of
+from tests.cluster.cluster import wait_for
+from tests.cluster.workspace import tiny_manifest
+
+GPU = "nvidia.com/gpu"
+
+
+def lone_decode(**overrides):
+    return tiny_manifest(prefill={"replicas": 0}, router={"replicas": 0}, **overrides)
+
+
+def with_pod(**pod_spec):
+    return {"decode": {"podTemplate": {"spec": pod_spec}}}
+
+
+def with_runtime(**container):
+    return with_pod(containers=[{"name": "runtime", **container}])
+
+
+def limited_to(memory):
+    return {"resources": {"limits": {"memory": memory}}}
+
+
+FAILURES = {
+    "ModelNotFound": ({"model": "absent"}, "/models/absent"),
+    "UnsupportedModel": ({"model": "gpt2"}, "GPT2LMHeadModel"),
+    "CacheTooLarge": (
+        {"cache": {"size": "2Gi"}, "decode": limited_to("1Gi")},
+        r"2,?048.* MiB.* 1,?024.* MiB",
+    ),
+    "CacheTooSmall": ({"cache": {"size": "16Ki"}}, r"\d.*one sequence of 512 tokens needs \d"),
+    "InvalidArgs": ({"decode": {"args": ["--no-such-flag"]}}, "--no-such-flag"),
+    "OOMKilled": ({"decode": limited_to("24Mi")}, "limit of 24Mi"),
+    "ImagePullFailed": ({"image": "localhost/pdserve/absent:1"}, "localhost/pdserve/absent:1"),
+    "Unschedulable": (with_pod(nodeSelector={"pool": "absent"}), "selector"),
+    "PodCreateFailed": (with_pod(hostNetwork=True), "PodSecurity.*hostNetwork"),
+    "ChildRejected": (with_runtime(workingDri="/"), "workingDri"),
+    "InvalidSpec": (with_pod(containers=[{"name": "main"}]), "podTemplate.*'main' has no image"),
+}
+
+
+@pytest.mark.parametrize("reason", FAILURES)
+def test_a_failure_reaches_the_status(space, reason):
+    overrides, detail = FAILURES[reason]
+    space.apply(lone_decode(**overrides))
+    message = space.wait_failure(reason)
+    assert re.search(detail, message), message
+    assert reason in space.kubectl("get", "pd").stdout
+    wait_for("an event", lambda: reason in space.event_reasons())
+    assert not space.ready_endpoints()
+
+
+@pytest.fixture
+def advertise_gpus(cluster):
+    """Sets the node's GPU count, as a device plugin would. There is no device behind it."""
+    (node,) = cluster.find("nodes")
+
+    def advertise(count):
+        patch = {"status": {"capacity": {GPU: count}, "allocatable": {GPU: count}}}
+        arguments = ("--subresource=status", "--type=merge", f"--patch={json.dumps(patch)}")
+        cluster.kubectl("patch", "node", name_of(node), *arguments)
+
+    yield advertise
+    advertise(None)
+
+
+def test_a_gpu_pod_waits_for_a_gpu_and_never_falls_back_to_cpu(space, advertise_gpus):
+    space.apply(lone_decode(decode={"gpus": 1}, image=os.environ["PDSERVE_RUNTIME_IMAGE"]))
+    space.wait_failure("InsufficientGPU")
+    assert re.search(f"InsufficientGPU .*{GPU}", space.kubectl("get", "pd").stdout)
+    (pod,) = space.pods("decode")
+    resources = pod["spec"]["containers"][0]["resources"]
+    assert resources["requests"][GPU] == resources["limits"][GPU] == "1"
+
+    advertise_gpus("1")
+    assert "CUDA" in space.wait_failure("NoCudaDevice")
+    assert not any(map(is_ready, space.pods()))

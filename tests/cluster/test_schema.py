@@ -1,0 +1,60 @@
+"""The CRD, as the real API server takes it."""
+
+import json
+
+import pytest
+
+from pdserve_operator.api import PDDeployment
+from tests.unit.operator_tests.builders import REPO, manifest
+from tests.unit.operator_tests.invalid_specs import INVALID_NAMES, INVALID_SPECS
+
+
+def dry_run(cluster, resource):
+    resource["metadata"]["namespace"] = "default"
+    arguments = ("create", "--dry-run=server", "--output=json", "--filename=-")
+    return cluster.kubectl(*arguments, stdin=resource, check=False)
+
+
+def test_the_crd_applies_client_side_twice(cluster):
+    cluster.kubectl("apply", "--filename", REPO / "crds")
+    assert "unchanged" in cluster.kubectl("apply", "--filename", REPO / "crds").stdout
+
+
+def test_kubectl_explains_a_field(cluster):
+    assert "0 runs on CPU" in cluster.kubectl("explain", "pd.spec.decode.gpus").stdout
+
+
+@pytest.mark.parametrize(("spec", "field"), INVALID_SPECS)
+def test_an_invalid_spec_is_refused_by_field(cluster, spec, field):
+    result = dry_run(cluster, manifest("refused", **spec))
+    assert result.returncode != 0
+    assert field in result.stderr
+
+
+@pytest.mark.parametrize("name", INVALID_NAMES)
+def test_a_name_that_no_service_can_have_is_refused(cluster, name):
+    assert "metadata.name must be a valid Service name" in dry_run(cluster, manifest(name)).stderr
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {},
+        {
+            "model": {"name": "/models", "volume": {"nfs": {"server": "a", "path": "/b"}}},
+            "prefill": {"replicas": 0},
+            "decode": {
+                "gpus": 0,
+                "resources": {"limits": {"cpu": 2, "memory": "1.5Gi"}},
+                "podTemplate": {"metadata": {"labels": {"a": "b"}}, "spec": {"hostname": "c"}},
+            },
+        },
+    ],
+)
+def test_defaulting_and_pruning_do_not_change_what_a_spec_means(cluster, spec):
+    written = manifest("accepted", **spec)
+    result = dry_run(cluster, written)
+    assert result.returncode == 0, result.stderr
+    stored = json.loads(result.stdout)
+    assert stored["spec"]["router"]["replicas"] == 1
+    assert PDDeployment.model_validate(stored) == PDDeployment.model_validate(written)

@@ -1,0 +1,219 @@
+"""A namespace at the `restricted` Pod Security level, with tiny checkpoints on a volume."""
+
+import json
+import os
+import secrets
+import shutil
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import requests
+
+from pdserve_operator.objects import condition_of, is_terminating, name_of
+from pdserve_operator.readiness.gate import running_instance
+from tests.cluster.cluster import direct_session, wait_for
+from tests.support import checkpoints
+
+SERVED_NAME = "tiny"
+OWNER, ENGINE = "pdserve_runtime.cache", "pdserve_runtime.engine"
+# What /status says while an owner is held at each stage.
+HELD_AT = {"allocated": "exporting the cache", "exported": "about to signal cache-ready"}
+_HOLDS = Path(checkpoints.__file__).with_name("holds")
+
+
+def tiny_manifest(name="chat", *, model="tiny", **overrides):
+    """One small CPU pod per role. An override is merged into the section of its name."""
+    volume = {"persistentVolumeClaim": {"claimName": "models"}}
+    spec = {
+        "model": {"name": f"/models/{model}", "servedName": SERVED_NAME, "volume": volume},
+        "cache": {"dtype": "block_wise_fp8", "size": "8Mi"},
+        "prefill": {"gpus": 0, "maxSequences": 4},
+        "decode": {"gpus": 0, "maxSequences": 4},
+    }
+    for field, value in overrides.items():
+        spec[field] = spec.get(field, {}) | value if isinstance(value, dict) else value
+    header = {"apiVersion": "pdserve.dev/v1alpha1", "kind": "PDDeployment"}
+    return header | {"metadata": {"name": name}, "spec": spec}
+
+
+def held_at(stage):
+    """Fields of a role whose cache owner stops at `stage` until it gets SIGUSR1."""
+    env = [
+        {"name": "PYTHONPATH", "value": "/models/holds"},
+        {"name": "PDSERVE_TEST_HOLD", "value": stage},
+    ]
+    return {"podTemplate": {"spec": {"containers": [{"name": "runtime", "env": env}]}}}
+
+
+class Workspace:
+    """Most methods concern the PDDeployment called `name`."""
+
+    def __init__(self, cluster, namespace, name="chat"):
+        self.cluster, self.namespace, self.name = cluster, namespace, name
+        self.http = direct_session()
+
+    def kubectl(self, *arguments, **options):
+        return self.cluster.kubectl(f"--namespace={self.namespace}", *arguments, **options)
+
+    def apply(self, obj):
+        self.kubectl("apply", "--filename=-", stdin=obj)
+
+    def patch(self, target, patch):
+        flavour = "json" if isinstance(patch, list) else "merge"
+        self.kubectl("patch", target, f"--type={flavour}", f"--patch={json.dumps(patch)}")
+
+    def edit(self, **spec):
+        self.patch(f"pd/{self.name}", {"spec": spec})
+
+    def get(self, plural, name):
+        found = self.cluster.find(plural, self.namespace, fieldSelector=f"metadata.name={name}")
+        return found[0] if found else None
+
+    def children(self, plural, role=None):
+        selector = f"pdserve.dev/deployment={self.name}"
+        selector += f",pdserve.dev/role={role}" if role else ""
+        return self.cluster.find(plural, self.namespace, labelSelector=selector)
+
+    def pods(self, role=None):
+        return [pod for pod in self.children("pods", role) if not is_terminating(pod)]
+
+    def ready_endpoints(self):
+        """The names of the pods that any Service of the namespace would send traffic to."""
+        return {
+            endpoint["targetRef"]["name"]
+            for found in self.cluster.find("endpointslices", self.namespace)
+            for endpoint in found["endpoints"] or []
+            if endpoint["conditions"]["ready"]
+        }
+
+    def event_reasons(self):
+        selector = f"involvedObject.kind=PDDeployment,involvedObject.name={self.name}"
+        events = self.cluster.find("events", self.namespace, fieldSelector=selector)
+        return {event["reason"] for event in events}
+
+    def wait_status(self, what, check, seconds=90):
+        """The resource, once its status is about the latest spec and passes `check`."""
+
+        def passing():
+            found = self.get("pddeployments", self.name)
+            status = found.get("status", {})
+            fresh = status.get("observedGeneration") == found["metadata"]["generation"]
+            return fresh and check(status) and found
+
+        return wait_for(what, passing, seconds)
+
+    def wait_reason(self, reason, seconds=90):
+        return self.wait_status(f"the reason {reason}", lambda s: s["reason"] == reason, seconds)
+
+    def wait_failure(self, reason):
+        """The full message of the failure."""
+        degraded = condition_of(self.wait_reason(reason), "Degraded")
+        assert (degraded["status"], degraded["reason"]) == ("True", reason)
+        return degraded["message"]
+
+    def wait_pod(self, role, what="a pod", check=bool):
+        return wait_for(what, lambda: next(filter(check, self.pods(role)), None))
+
+    def pod_status(self, pod):
+        answer = self.http.get(f"http://{pod['status']['podIP']}:8000/status", timeout=10)
+        answer.raise_for_status()
+        return answer.json()
+
+    def wait_held(self, name, stage):
+        """The pod, once its owner is held at `stage` and its engine waits for nothing else."""
+
+        def held():
+            pod = self.get("pods", name)
+            if running_instance(pod):
+                with suppress(requests.ConnectionError):  # the supervisor is still starting
+                    doing = self.pod_status(pod)["stage"]
+                    return HELD_AT[stage] in doing and "waiting for the cache" in doing and pod
+
+        return wait_for(f"the owner in {name} to be held at {stage}", held)
+
+    def post(self, path, body):
+        """Call the router through its Service."""
+        address = self.get("services", self.name)["spec"]["clusterIP"]
+        return self.http.post(f"http://{address}:8000{path}", json=body, timeout=120)
+
+    def complete(self, prompt="The quick brown fox jumps over the lazy dog"):
+        body = {"model": SERVED_NAME, "prompt": prompt, "max_tokens": 8, "temperature": 0}
+        answer = self.post("/v1/completions", body)
+        assert answer.status_code == 200, answer.text
+        return answer.json()["choices"][0]["text"]
+
+    def wait_serving(self, seconds=90):
+        """Until every pod is Ready and kube-proxy, which lags a little, leads to the router."""
+        resource = self.wait_reason("Serving", seconds)
+        address = self.get("services", self.name)["spec"]["clusterIP"]
+
+        def answers():
+            try:
+                return direct_session().get(f"http://{address}:8000/readyz", timeout=2).ok
+            except OSError:
+                return False
+
+        wait_for("the Service to answer", answers)
+        return resource
+
+    def signal(self, pod, module, signal_name, *, delay=0.0, linger=0.0):
+        """Signal the pod's process that runs `module`, and return the time at which it was sent."""
+        script = Path(__file__).with_name("signal_child.py").read_text()
+        command = ["python", "-I", "-S", "-c", script, module, signal_name, delay, linger]
+        # Ending the owner ends the container, and with it this command.
+        result = self.kubectl("exec", name_of(pod), "--", *command, check=False)
+        assert result.stdout, result.stderr
+        return float(result.stdout)
+
+    def describe(self):
+        shown = [self.kubectl("get", "pd,replicasets,pods,events", "--output=wide").stdout]
+        for pod in self.pods():
+            shown.append(self.kubectl("logs", name_of(pod), "--tail=20", check=False).stdout)
+        return "\n".join(shown)
+
+
+@contextmanager
+def models_folder():
+    """Checkpoints and the owner's hold, where the node can see them."""
+    folder = Path(os.environ["PDSERVE_SHARED_DIR"]) / f"models-{secrets.token_hex(4)}"
+    try:
+        checkpoints.write_checkpoint(folder / "tiny")
+        checkpoints.write_checkpoint(folder / "other", seed=1)
+        checkpoints.write_checkpoint(folder / "gpt2", architectures=["GPT2LMHeadModel"])
+        shutil.copytree(_HOLDS, folder / "holds")
+        for path in (folder, *folder.rglob("*")):
+            path.chmod(0o755)  # pods run as another user
+        yield folder
+    finally:
+        shutil.rmtree(folder)
+
+
+@contextmanager
+def new_workspace(cluster, models):
+    name = f"test-{secrets.token_hex(4)}"
+    size = {"storage": "1Gi"}
+    access = {"storageClassName": "", "accessModes": ["ReadOnlyMany"]}
+
+    def create(kind, metadata, spec, until):
+        obj = {"apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec}
+        cluster.kubectl("create", "--filename=-", stdin=obj)
+        address = f"{kind.lower()}s", metadata.get("namespace")
+        selector = f"metadata.name={metadata['name']}"
+        wait_for(
+            f"the {kind} to be {until}",
+            lambda: cluster.find(*address, fieldSelector=selector)[0]["status"]["phase"] == until,
+        )
+
+    restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
+    create("Namespace", {"name": name, "labels": restricted}, {}, "Active")
+    try:
+        # One after the other: made together, they wait 15 s for the binder's next sweep.
+        volume = access | {"capacity": size, "hostPath": {"path": str(models)}}
+        create("PersistentVolume", {"name": name}, volume, "Available")
+        claim = access | {"volumeName": name, "resources": {"requests": size}}
+        create("PersistentVolumeClaim", {"name": "models", "namespace": name}, claim, "Bound")
+        yield Workspace(cluster, name)
+    finally:
+        # A namespace takes seconds to start on its contents, and pods would keep the cores busy.
+        cluster.kubectl("delete", "pd", "--all", f"--namespace={name}", "--wait=false")
+        cluster.kubectl("delete", f"namespace/{name}", f"pv/{name}", "--wait=false")
