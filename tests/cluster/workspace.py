@@ -128,6 +128,7 @@ class Workspace:
                 with suppress(requests.ConnectionError):  # the supervisor is still starting
                     doing = self.pod_status(pod)["stage"]
                     return HELD_AT[stage] in doing and "waiting for the cache" in doing and pod
+            return None
 
         return wait_for(f"the owner in {name} to be held at {stage}", held)
 
