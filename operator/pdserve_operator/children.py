@@ -22,6 +22,9 @@ Applied = dict[str, tuple[str, str]]
 # Server-side apply leaves alone what others add. Here an addition is damage too.
 _EXCLUSIVE_FIELDS = {"ReplicaSet": "template", "Service": "ports"}
 
+# A race or an outage, and not the spec's fault. Not 500: that is how apply refuses a bad field.
+_PASSING_ERRORS = (None, 401, 404, 409, 429, 502, 503, 504)
+
 
 class Blocked(Exception):
     """The spec cannot be applied, for a reason that the user should see."""
@@ -73,7 +76,7 @@ class Children:
         try:
             result = await self._write(desired, live)
         except ApiError as error:
-            if error.code in (None, 404, 409, 429):  # a race or an outage, not the spec's fault
+            if error.code in _PASSING_ERRORS:
                 raise
             raise Blocked("ChildRejected", f"{title}: {error}") from error
         self._applied[title] = wanted, _content(result)

@@ -23,10 +23,6 @@ RESYNC_SECONDS = 30
 CRD_WAIT_SECONDS = 30
 
 
-class _Stopped(Exception):
-    """Ends the task group once kopf has handled a signal."""
-
-
 async def run(defaults: Defaults, *, health_port: int) -> None:
     # One long poll per model pod, so the pool has no limit.
     async with (
@@ -34,16 +30,19 @@ async def run(defaults: Defaults, *, health_port: int) -> None:
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as pods,
     ):
         await _wait_for_crd(kube)
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                reconciler = Reconciler(kube, GateKeeper(kube, pods, tasks), defaults)
-                queue = WorkQueue(reconciler.reconcile, expected=(ApiError, Blocked))
-                tasks.create_task(queue.run(WORKERS))
-                tasks.create_task(_resync(kube, queue, reconciler))
-                await watch(queue.add, health_port=health_port)
-                raise _Stopped
-        except* _Stopped:
-            log.info("stopped")
+        gates = GateKeeper(kube, pods)
+        reconciler = Reconciler(kube, gates, defaults)
+        queue = WorkQueue(reconciler.reconcile, expected=(ApiError, Blocked))
+        jobs = gates.run(), queue.run(WORKERS), _resync(kube, queue, reconciler)
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(job) for job in jobs]
+
+            def stop() -> None:
+                for task in tasks:
+                    task.cancel()
+
+            await watch(queue.add, on_stop=stop, health_port=health_port)
+            stop()  # kopf skips its clean-up if it is stopped while starting
 
 
 async def _wait_for_crd(kube: Kube) -> None:

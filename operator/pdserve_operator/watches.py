@@ -16,8 +16,10 @@ _CHILD_KINDS = ("ReplicaSet", "Pod", "Service", "ServiceAccount", "Role", "RoleB
 _WATCH_SECONDS = 300
 
 
-async def watch(enqueue: Callable[[Key], None], *, health_port: int) -> None:
-    """Runs until SIGTERM or SIGINT."""
+async def watch(
+    enqueue: Callable[[Key], None], *, on_stop: Callable[[], None], health_port: int
+) -> None:
+    """Runs until SIGTERM or SIGINT. `on_stop` should end our tasks, or kopf waits 5 s for them."""
     registry, settings = kopf.OperatorRegistry(), _settings()
 
     async def parent_changed(event: kopf.RawEvent, **_: Any) -> None:
@@ -32,6 +34,10 @@ async def watch(enqueue: Callable[[Key], None], *, health_port: int) -> None:
         if name := metadata.get("labels", {}).get(DEPLOYMENT_LABEL):
             enqueue(Key(metadata["namespace"], name))
 
+    async def stopping(**_: Any) -> None:
+        on_stop()
+
+    kopf.on.cleanup(registry=registry)(stopping)
     kopf.on.login(registry=registry)(kopf.login_via_client)
     kopf.on.event(*RESOURCES[KIND], registry=registry)(parent_changed)
     for kind in _CHILD_KINDS:

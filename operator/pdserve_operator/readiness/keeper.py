@@ -18,22 +18,26 @@ _WRITE_RETRY_SECONDS = 1
 
 
 class GateKeeper:
-    def __init__(self, kube: Kube, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup):
-        """Followers run in `tasks`, so a bug in one ends the operator instead of a pod's gate."""
+    def __init__(self, kube: Kube, session: aiohttp.ClientSession) -> None:
         self._kube = kube
         self._session = session
-        self._tasks = tasks
+        self._tasks = asyncio.TaskGroup()
         self._followers: dict[Key, dict[str, _Follower]] = {}
 
+    async def run(self) -> None:
+        """Holds the followers' tasks, so that a bug in one is not a gate that silently sticks."""
+        async with self._tasks:
+            await asyncio.Future()
+
     def follow(self, key: Key, pods: Iterable[Object]) -> None:
-        """Follow exactly these pods of one deployment."""
+        """Follow exactly these pods of one deployment. `run` must have started."""
         before, followers = self._followers.pop(key, {}), {}
         for pod in filter(gate.has_gate, pods):
             follower = before.pop(uid_of(pod), None)
-            followers[uid_of(pod)] = follower = follower or _Follower(
-                self._kube, self._session, self._tasks, pod
-            )
+            if follower is None:
+                follower = _Follower(self._kube, self._session, self._tasks, pod)
             follower.observe(pod)
+            followers[uid_of(pod)] = follower
         for gone in before.values():
             gone.stop()
         if followers:
