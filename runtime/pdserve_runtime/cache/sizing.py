@@ -42,7 +42,7 @@ def reserve_bytes(model: Model, config: PodConfig, prefill_chunk: int) -> int:
     masks = 2 * (prefill_chunk + decode_rows) * model.max_length
     attention = 8 * max(ATTENTION_VALUES, longest_keys) + masks
     logits = 3 * decode_rows * shape.vocab_size
-    loading = max(tensor.elements for tensor in model.weights.values())
+    loading = 2 * max(tensor.elements for tensor in model.weights.values())
     return _FIXED_RESERVE[config.device] + 4 * max(layer + attention + logits, loading)
 
 

@@ -39,22 +39,22 @@ class Attention:
         cache.values.write(self._written, values)
         parts = []
         for group in self._groups:
-            keys = _C_ops.reshape(cache.keys.read(group.rows, self._dtype), group.shape)
-            values = _C_ops.reshape(cache.values.read(group.rows, self._dtype), group.shape)
+            keys = _C_ops.reshape_(cache.keys.read(group.rows, self._dtype), group.shape)
+            values = _C_ops.reshape_(cache.values.read(group.rows, self._dtype), group.shape)
             for tile in group.tiles:
                 picked = (
                     queries
                     if self._restore is None and tile.whole(queries)
                     else _C_ops.gather(queries, tile.rows, 0)
                 )
-                scores = _C_ops.matmul(_C_ops.reshape(picked, tile.shape), keys, False, True)
+                scores = _C_ops.matmul(_C_ops.reshape_(picked, tile.shape), keys, False, True)
                 weights = cast(tile.softmax(cast(scores, paddle.float32)), self._dtype)
                 mixed = _C_ops.matmul(weights, values, False, False)
-                parts.append(_C_ops.reshape(mixed, [-1, self._head_dim]))
+                parts.append(_C_ops.reshape_(mixed, [-1, self._head_dim]))
         rows = parts[0] if len(parts) == 1 else paddle.concat(parts)
         if self._restore is not None:
             rows = _C_ops.gather(rows, self._restore, 0)
-        return _C_ops.reshape(rows, [-1, self._width])
+        return _C_ops.reshape_(rows, [-1, self._width])
 
 
 class _GroupOnDevice:
@@ -67,25 +67,26 @@ class _GroupOnDevice:
 
 class _TileOnDevice:
     def __init__(self, tile: Tile, model: Architecture) -> None:
-        runs, queries, keys = tile.hidden.shape
+        runs, _, keys = tile.hidden.shape
         self.rows = _index(tile.queries)
         self._count = tile.queries.size
         # Heads that share keys are stacked, so that one matmul serves them all.
         self.shape = [runs * model.num_key_value_heads, -1, model.head_dim]
-        self._by_head = [runs, model.num_attention_heads, queries * keys]
         self._stacked = [self.shape[0], -1, keys]
         self._mask = None
         if tile.hidden.any():
+            # Paddle's broadcasting is slow on CPU, except for one row against many.
             mask = np.where(tile.hidden, np.float32(-math.inf), np.float32(0))
-            self._mask = paddle.to_tensor(mask.reshape(runs, 1, -1))
+            per_head = mask if runs == 1 else mask.repeat(model.num_attention_heads, axis=0)
+            self._mask = paddle.to_tensor(per_head.ravel())
 
     def whole(self, queries: Tensor) -> bool:
         return bool(queries.shape[0] == self._count)
 
     def softmax(self, scores: Tensor) -> Tensor:
         if self._mask is not None:
-            masked = _C_ops.add_(_C_ops.reshape(scores, self._by_head), self._mask)
-            scores = _C_ops.reshape(masked, self._stacked)
+            masked = _C_ops.add_(_C_ops.reshape_(scores, [-1, *self._mask.shape]), self._mask)
+            scores = _C_ops.reshape_(masked, self._stacked)
         return _C_ops.softmax_(scores, -1)
 
 

@@ -11,6 +11,7 @@ from paddle import Tensor, _C_ops
 
 from pdserve_runtime.checkpoint.model import WEIGHT_DTYPES, Model
 from pdserve_runtime.engine.kv import cast
+from pdserve_runtime.engine.linear import Linear
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 Weights = Mapping[str, Tensor]
@@ -35,14 +36,8 @@ class StoredWeights(Mapping[str, Tensor]):
         return cast(values.reshape(stored.shape), self._dtype)
 
 
-class Linear:
-    def __init__(self, weights: Weights, name: str) -> None:
-        self.weight = weights[f"{name}.weight"]
-        self._bias = weights.get(f"{name}.bias")
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        out = _C_ops.matmul(rows, self.weight, False, True)
-        return out if self._bias is None else _C_ops.add(out, self._bias)
+def load_linear(weights: Weights, name: str) -> Linear:
+    return Linear(weights[f"{name}.weight"], weights.get(f"{name}.bias"))
 
 
 class RmsNorm:
@@ -69,17 +64,17 @@ class DecoderLayer:
         if f"{prefix}.self_attn.q_norm.weight" in weights:
             self._head_norms = norm("self_attn.q_norm"), norm("self_attn.k_norm")
         self._query, self._key, self._value, self._output = (
-            Linear(weights, f"{prefix}.self_attn.{name}_proj") for name in "qkvo"
+            load_linear(weights, f"{prefix}.self_attn.{name}_proj") for name in "qkvo"
         )
         self._gate, self._up, self._down = (
-            Linear(weights, f"{prefix}.mlp.{name}_proj") for name in ("gate", "up", "down")
+            load_linear(weights, f"{prefix}.mlp.{name}_proj") for name in ("gate", "up", "down")
         )
 
     def __call__(self, hidden: Tensor, attend: Attend) -> Tensor:
         normed = self._attention_norm(hidden)
-        queries = _C_ops.reshape(self._query(normed), self._by_head)
-        keys = _C_ops.reshape(self._key(normed), self._by_head)
-        values = _C_ops.reshape(self._value(normed), self._by_head)
+        queries = _C_ops.reshape_(self._query(normed), self._by_head)
+        keys = _C_ops.reshape_(self._key(normed), self._by_head)
+        values = _C_ops.reshape_(self._value(normed), self._by_head)
         if self._head_norms:
             queries, keys = self._head_norms[0](queries), self._head_norms[1](keys)
         hidden = _C_ops.add(hidden, self._output(attend(queries, keys, values)))

@@ -16,10 +16,10 @@ from pdserve_runtime.engine.kv import LayerCache, cast, view_layers
 from pdserve_runtime.engine.layers import (
     Attend,
     DecoderLayer,
-    Linear,
     RmsNorm,
     StoredWeights,
     Weights,
+    load_linear,
 )
 from pdserve_runtime.engine.sampling import Logits
 from pdserve_runtime.engine.sequence import Chunk
@@ -33,7 +33,7 @@ class MtpHead:
             RmsNorm(weights, f"{MTP_PREFIX}.{name}_layernorm", model.rms_norm_eps)
             for name in ("token", "hidden", "final")
         )
-        self._join = Linear(weights, f"{MTP_PREFIX}.input_proj")
+        self._join = load_linear(weights, f"{MTP_PREFIX}.input_proj")
         self._layer = DecoderLayer(weights, MTP_PREFIX, model.head_dim, model.rms_norm_eps)
 
     def __call__(self, hidden: Tensor, embedded: Tensor, attend: Attend) -> Tensor:
@@ -47,8 +47,10 @@ class Network:
         self._dtype = dtype
         weights = StoredWeights(model, dtype)
         # The largest tensors go first, while there is most room for their temporary copies.
-        self._embedding = weights["model.embed_tokens.weight"]
-        self.head = self._embedding if shape.tie_word_embeddings else weights["lm_head.weight"]
+        self._embedding = load_linear(weights, "model.embed_tokens")
+        self.head = (
+            self._embedding if shape.tie_word_embeddings else load_linear(weights, "lm_head")
+        )
         self.final_norm = RmsNorm(weights, "model.norm", shape.rms_norm_eps)
         self._layers = [
             DecoderLayer(weights, f"model.layers.{index}", shape.head_dim, shape.rms_norm_eps)
@@ -63,7 +65,7 @@ class Network:
         self._block_size = layout.block_size
 
     def embed(self, tokens: list[int]) -> Tensor:
-        return _C_ops.gather(self._embedding, paddle.to_tensor(np.array(tokens)), 0)
+        return self._embedding.look_up(tokens)
 
     def forward(self, chunks: list[Chunk]) -> Tensor:
         """The last layer's output, before the final norm, which is what MiMo's head takes."""
@@ -81,9 +83,7 @@ class Network:
         return self._mtp(hidden, embedded, partial(attention, self._caches[len(self._layers)]))
 
     def logits(self, normed: Tensor) -> Logits:
-        return np.asarray(
-            cast(_C_ops.matmul(normed, self.head, False, True), paddle.float32).numpy()
-        )
+        return np.asarray(cast(self.head(normed), paddle.float32).numpy())
 
 
 def pick_rows(hidden: Tensor, rows: list[int]) -> Tensor:

@@ -16,7 +16,7 @@ class TransferParams(msgspec.Struct):
     do_remote_decode: bool | None = None
     do_remote_prefill: bool | None = None
     remote_engine_id: Annotated[str, Meta(max_length=64)] | None = None
-    remote_block_ids: None | list[Any] = None  # unused: a lease names its own blocks
+    remote_block_ids: list[Any] | None = None  # unused: a lease names its own blocks
     remote_host: Annotated[str, Meta(pattern=r"^[0-9A-Fa-f.:]{2,45}\Z")] | None = None
     remote_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
     remote_lease: Annotated[str, Meta(max_length=64)] | None = None

@@ -1,0 +1,68 @@
+"""What the FP8 cache costs in perplexity, and what it gains in tokens."""
+
+import itertools
+import math
+import sys
+
+import numpy as np
+
+from benchmarks import workload
+from benchmarks.report import Row, report
+from pdserve_runtime.cache.host import HostArena
+from pdserve_runtime.cache.layout import blocks_for, plan_layout
+from pdserve_runtime.cache.sizing import Memory, size_cache
+from pdserve_runtime.checkpoint.model import Model
+from pdserve_runtime.contract import CacheSettings
+from pdserve_runtime.engine.sequence import Chunk
+from pdserve_runtime.engine.tuning import tune_process
+from tests.support.pods import pod_config
+from tests.support.reference import smollm_folder
+
+LENGTH, PASSAGES = 512, 16
+
+
+def perplexities(model: Model, dtypes: list[str]) -> list[float]:
+    from pdserve_runtime.engine.start import load_network  # after tune_process
+
+    network = load_network(model, "cpu")
+    texts = list(itertools.islice(workload.passages(LENGTH), 0, 8 * PASSAGES, 8))
+    blocks = list(range(blocks_for(LENGTH, CacheSettings().block_size)))
+    results = []
+    for dtype in dtypes:
+        layout = plan_layout(model, CacheSettings(dtype=dtype), "cpu", len(blocks))
+        network.use_cache(HostArena.allocate(layout.nbytes), layout)
+        losses = []
+        for text in texts:
+            logits = network.logits(
+                network.final_norm(network.forward([Chunk(blocks, 0, text[:-1])]))
+            )
+            logits -= logits.max(-1, keepdims=True)
+            losses.append(np.log(np.exp(logits).sum(-1)) - logits[np.arange(LENGTH - 1), text[1:]])
+        results.append(math.exp(np.mean(losses)))
+    return results
+
+
+def tokens_in_a_gibibyte(model: Model, dtype: str) -> int:
+    config = pod_config("", cache={"dtype": dtype, "size_bytes": 1 << 30})
+    layout = size_cache(model, config, 512, Memory(1 << 40, "plenty", exclusive=True))
+    return layout.blocks * layout.block_size
+
+
+def main() -> int:
+    tune_process(threads=1)
+    model = Model.open(smollm_folder(), None, LENGTH)
+    exact, fp8 = perplexities(model, ["auto", "block_wise_fp8"])
+    wide, narrow = (tokens_in_a_gibibyte(model, dtype) for dtype in ("bfloat16", "block_wise_fp8"))
+    return report(
+        f"FP8 cache, {PASSAGES} passages of {LENGTH} tokens",
+        [
+            Row("Perplexity, fp32 cache", exact),
+            Row("Perplexity, FP8 cache", fp8),
+            Row("Change", (fp8 / exact - 1) * 100, "%", at_least=-1, at_most=1),
+            Row("Tokens in 1 GiB, FP8 over bf16", narrow / wide, at_least=1.85),
+        ],
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

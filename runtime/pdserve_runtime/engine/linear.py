@@ -1,0 +1,48 @@
+"""A weight matrix, stored the way its device multiplies fastest."""
+
+import functools
+
+import numpy as np
+import paddle
+from paddle import Tensor, _C_ops
+
+# On CPU, MKL repacks a matrix for every product of two rows or more, which costs as much as the
+# product itself. It streams a matrix that is this narrow instead.
+_PANEL = 16
+
+
+class Linear:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self._outputs, self._inputs = weight.shape
+        self._bias = bias
+        frozen_on_cpu = weight.place.is_cpu_place() and weight.stop_gradient
+        self._panels = (
+            self._outputs // _PANEL if frozen_on_cpu and not self._outputs % _PANEL else 0
+        )
+        if self._panels:
+            # numpy's transpose is several times faster than Paddle's.
+            panels = np.from_dlpack(weight).reshape(-1, _PANEL, self._inputs).swapaxes(1, 2)
+            weight = paddle.from_dlpack(np.ascontiguousarray(panels))
+        self._weight = weight
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        out = _C_ops.matmul(rows, self._weight, False, not self._panels)
+        if self._panels:
+            count = rows.shape[0]
+            if count > 1:
+                pieces = _C_ops.reshape_(out, [-1, _PANEL])
+                out = _C_ops.gather(pieces, _by_row(self._panels, count), 0)
+            out = _C_ops.reshape_(out, [count, self._outputs])
+        return out if self._bias is None else _C_ops.add(out, self._bias)
+
+    def look_up(self, outputs: list[int]) -> Tensor:
+        """Rows of the original matrix, which makes it an embedding too."""
+        if not self._panels:
+            return _C_ops.gather(self._weight, paddle.to_tensor(np.array(outputs)), 0)
+        panel, lane = np.divmod(outputs, _PANEL)
+        return paddle.to_tensor(np.from_dlpack(self._weight)[panel, :, lane])
+
+
+@functools.lru_cache(maxsize=16)
+def _by_row(panels: int, count: int) -> Tensor:
+    return paddle.to_tensor(np.arange(panels * count).reshape(panels, count).T.ravel())

@@ -1,0 +1,29 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.children import start_engine
+
+SCRIPT = Path(__file__).parents[2] / "hack" / "fit-mtp"
+
+
+def fit(*args):
+    command = [sys.executable, SCRIPT, *args]
+    return subprocess.run(command, capture_output=True, text=True, timeout=280)
+
+
+def test_the_engine_drafts_with_a_fitted_head(tiny_model, tmp_path, new_socket, keep):
+    done = fit(tiny_model, "--out", tmp_path, "--minutes", "0.3")
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"acceptance on \d+ unseen prompts: [\d.]+%", done.stdout)
+
+    speculative = {"method": "mtp", "model": str(tmp_path)}
+    engine = start_engine(keep, tiny_model, new_socket(), speculative=speculative).warm()
+    engine.run([[256, index, 5, 6] for index in range(20)], max_tokens=100)
+    assert engine.counted["drafts_accepted"] > 0
+
+    head = (tmp_path / "model.safetensors").read_bytes()
+    again = fit(tiny_model, "--out", tmp_path)
+    assert again.returncode == 1 and "model.safetensors exists" in again.stderr
+    assert (tmp_path / "model.safetensors").read_bytes() == head

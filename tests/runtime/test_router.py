@@ -1,0 +1,77 @@
+"""Which pods the router uses, and what a client sees when one is lost."""
+
+import pytest
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.pods import ModelPod, Router, events, holding
+from tests.support.waiting import wait_for
+
+LONG = "a shared system prompt, " * 15
+
+
+def leases(*pods):
+    return [pod.status().counters.leases_granted for pod in pods]
+
+
+def test_it_never_pairs_two_revisions_or_two_sets_of_weights(tiny_model, tmp_path, keep):
+    other_weights = keep(ModelPod(write_checkpoint(tmp_path, seed=1), "prefill"))
+    other_revision = keep(ModelPod(tiny_model, "prefill", revision="two"))
+    decode = keep(ModelPod(tiny_model))
+    router = keep(Router(other_weights, other_revision, decode)).wait_ready()
+    assert router.complete("hello") == decode.complete("hello")
+    assert leases(other_weights, other_revision) == [0, 0]
+
+    partner = keep(ModelPod(tiny_model, revision="two"))
+    router = keep(Router(other_weights, other_revision, decode, partner)).wait_ready()
+    for _ in range(8):
+        router.complete("hello")
+    assert partner.status().counters.pulls_done == 8, "a revision with both roles comes first"
+
+
+def test_it_prefers_the_prefill_pod_with_the_prefix_and_skips_short_prompts(tiny_model, keep):
+    prefills = [keep(ModelPod(tiny_model, "prefill")) for _ in range(2)]
+    router = keep(Router(*prefills, keep(ModelPod(tiny_model)), min_handoff_chars=20)).wait_ready()
+    router.complete("x" * 19)
+    router.complete([1] * 4)
+    router.post(
+        "/v1/chat/completions", messages=[{"role": "user", "content": "x" * 19}], max_tokens=1
+    )
+    assert leases(*prefills) == [0, 0]
+
+    for index in range(10):
+        router.complete(f"{LONG} question {index}")
+    assert sorted(leases(*prefills)) == [0, 10]
+    assert sum(pod.status().counters.prompt_tokens_cached for pod in prefills) > 9 * 300
+
+    router.complete("x" * 20)
+    assert sum(leases(*prefills)) == 11
+
+
+def test_with_no_decode_pod_ready_it_says_so(tiny_model, keep):
+    router = keep(Router(keep(ModelPod(tiny_model, env=holding("started"))))).wait_ready("/livez")
+    response = router.post(prompt="hello")
+    assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
+    assert response.json()["error"]["message"] == "no decode pod is ready"
+    assert router.get("/readyz").status_code == 503
+
+
+@pytest.fixture
+def long_model(tmp_path):
+    return write_checkpoint(tmp_path, max_position_embeddings=8192)
+
+
+def test_lost_pods_give_an_answer_or_an_error_and_never_silence(long_model, keep):
+    prefill, decode = (
+        keep(ModelPod(long_model, role, cache={"size_bytes": 8 << 20}))
+        for role in ("prefill", "decode")
+    )
+    router = keep(Router(prefill, decode)).wait_ready()
+    expected = router.complete("hello")
+    prefill.process.terminate()
+    wait_for(lambda: router.get("/readyz").text == "model pods ready: 1\n", "the router to notice")
+    assert router.complete("hello") == expected
+
+    stream = events(router.post(prompt="a", max_tokens=8000, ignore_eos=True, stream=True))
+    next(stream)
+    decode.process.kill()
+    assert "model pod failed" in list(stream)[-1]["error"]["message"]
