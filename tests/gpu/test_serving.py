@@ -22,7 +22,17 @@ def test_two_pods_serve_what_the_cpu_predicts(tiny_model, dtype):
         counters = decode.status().counters
         assert (counters.prompt_tokens_pulled, counters.pulls_failed) == (49, 0)
 
+        assert counters.drafts_accepted > 0
+
         # bf16 may pick another token in a near-tie, so each step is checked from the same text.
-        for index, logprob in enumerate(answer["logprobs"]["token_logprobs"]):
-            best = cpu.complete(prompt + answer["token_ids"][:index], max_tokens=1, logprobs=0)
-            assert logprob == pytest.approx(best["logprobs"]["token_logprobs"][0], abs=0.5)
+        tokens = answer["token_ids"]
+        for index, token in enumerate(tokens):
+            before = prompt + tokens[:index]
+            best, same = (
+                cpu.complete(before, max_tokens=1, logprobs=0, logit_bias=bias)["logprobs"][
+                    "token_logprobs"
+                ][0]
+                for bias in ({}, {token: 100})
+            )
+            assert same == pytest.approx(best, abs=0.3)
+            assert same == pytest.approx(answer["logprobs"]["token_logprobs"][index], abs=0.3)

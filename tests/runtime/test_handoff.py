@@ -8,7 +8,7 @@ import pytest
 from tests.runtime.conftest import MTP, tensor_names
 from tests.support.children import Consumer
 from tests.support.link import FaultyLink
-from tests.support.pods import ModelPod, counted
+from tests.support.pods import ModelPod, Router, counted
 
 BLOCK = 16
 PROMPT = np.random.default_rng(0).integers(0, 256, 400).tolist()
@@ -101,8 +101,7 @@ def test_killing_the_decode_engine_mid_transfer_lets_no_late_byte_land(stalled, 
     target = keep(Consumer(decode.attach_socket()))
     target.fill(seed=3)
     junk = target.read()
-    link.resume.set()
-    prefill.complete(PROMPT)  # gives the link time to deliver what it held
+    link.flush()
     assert not any(written_rows(target, junk).values())
     assert (
         decode.complete(PROMPT, kv_transfer_params=prefill.lease(PROMPT))["token_ids"] == expected
@@ -126,3 +125,28 @@ def test_a_lease_that_nobody_pulls_is_freed(tiny_model, keep):
     prefill.lease(PROMPT)
     status = prefill.wait_status(lambda s: s.counters.leases_expired == 1, "the lease to expire")
     assert (status.cache.free_blocks, status.cache.leased_blocks) == (status.cache.blocks, 0)
+
+
+def test_pulls_drafts_preemption_and_leavers_together_give_no_wrong_token(tiny_model, keep):
+    tight = {"cache": {"size_bytes": 400 << 10}, "speculative": MTP | {"tokens": 2}}
+    prefill, decode = start_pair(keep, tiny_model, ["--lease-seconds=9999"], **tight)
+    router = keep(Router(prefill, decode)).wait_ready()
+    prompts = [PROMPT[start : start + length] for start in (0, 7) for length in (2, 17, 48, 90)]
+    expected = [prefill.complete(prompt, max_tokens=100)["token_ids"] for prompt in prompts]
+
+    def ask(index):
+        prompt = prompts[index % len(prompts)]
+        if index % 5 == 4:
+            with router.post(prompt=prompt, max_tokens=300, stream=True) as leaver:
+                return leaver.status_code == 200
+        return (
+            router.complete(prompt, max_tokens=100)["token_ids"] == expected[index % len(prompts)]
+        )
+
+    with ThreadPoolExecutor(12) as pool:
+        assert all(pool.map(ask, range(60)))
+    prefill.wait_idle()
+    decode.wait_idle()
+    counters = decode.status().counters
+    assert (counters.pulls_done, counters.pulls_failed) == (60, 0)
+    assert counters.preemptions and counters.drafts_accepted

@@ -73,6 +73,7 @@ def test_in_an_orderly_stop_the_owner_exits_last(tiny_model, keep):
     pod.process.terminate()
     assert pod.process.wait(60) == 0
     assert gone(owner) and gone(engine) and not folder.exists()
+    assert "Traceback" not in pod.log
     assert pod.log.index("cache: the engine left") < pod.log.index("cache: stopping")
 
 

@@ -126,7 +126,7 @@ def test_a_stalled_pull_ends_and_its_late_bytes_land_nowhere(side, keep):
 
     target.fill(seed=99)
     reused = target.read(MANY)
-    link.resume.set()
+    link.flush()
     assert pull(target, lease(source, [0]), [1600]) is None
     assert same_bytes(target.read(MANY), reused)
 

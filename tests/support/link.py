@@ -15,6 +15,7 @@ class FaultyLink:
         self._listener = socket.create_server((HOST, 0))
         self.port = self._listener.getsockname()[1]
         self.stalled, self.resume = threading.Event(), threading.Event()
+        self._stalled_relay = None
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
@@ -24,6 +25,12 @@ class FaultyLink:
         self.resume.set()
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
+
+    def flush(self):
+        """Lets the held bytes go, and returns once their connection is over."""
+        self.resume.set()
+        self._stalled_relay.join(60)
+        assert not self._stalled_relay.is_alive(), "the puller is still connected"
 
     def _accept(self):
         with suppress(OSError):
@@ -46,6 +53,7 @@ class FaultyLink:
                         data[self._flip_at - passed] ^= 1
                     passed += len(data)
                     if self._stall_after is not None and passed > self._stall_after:
+                        self._stalled_relay = threading.current_thread()
                         self.stalled.set()
                         self.resume.wait(240)
                     client.sendall(data)

@@ -134,8 +134,11 @@ class ModelPod(Server):
         """The process of "cache" or "engine"."""
 
         def find():
-            children = psutil.Process(self.process.pid).children()
-            return next((c for c in children if f"pdserve_runtime.{name}" in c.cmdline()), None)
+            for child in psutil.Process(self.process.pid).children():
+                with suppress(psutil.NoSuchProcess):
+                    if f"pdserve_runtime.{name}" in child.cmdline():
+                        return child
+            return None
 
         return wait_for(find, f"the {name} process")
 

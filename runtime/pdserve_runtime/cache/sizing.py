@@ -40,7 +40,9 @@ def reserve_bytes(model: Model, config: PodConfig, prefill_chunk: int) -> int:
     layer = (prefill_chunk + decode_rows) * (4 * shape.intermediate_size + 12 * shape.hidden_size)
     longest_keys = model.max_length * shape.num_key_value_heads * shape.head_dim
     masks = 2 * (prefill_chunk + decode_rows) * model.max_length
-    attention = 8 * max(ATTENTION_VALUES, longest_keys) + masks
+    per_key = 4 * shape.num_key_value_heads + (1 + drafts) * shape.num_attention_heads
+    batch_tables = config.max_sequences * model.max_length * per_key  # row numbers and masks
+    attention = 8 * max(ATTENTION_VALUES, longest_keys) + masks + batch_tables
     logits = 3 * decode_rows * shape.vocab_size
     loading = 2 * max(tensor.elements for tensor in model.weights.values())
     return _FIXED_RESERVE[config.device] + 4 * max(layer + attention + logits, loading)

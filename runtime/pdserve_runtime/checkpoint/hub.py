@@ -26,6 +26,7 @@ def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
             raise FatalError("ModelNotFound", f"{name} is not a folder")
         return Path(name)
 
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import huggingface_hub  # slow to import, and a local model needs none of it
 
     offline = huggingface_hub.is_offline_mode()

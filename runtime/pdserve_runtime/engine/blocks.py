@@ -1,12 +1,11 @@
 """Which blocks are free, who shares the rest, and which hold a prefix worth keeping."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 
 class BlockPool:
     def __init__(self, blocks: int) -> None:
-        self.size = blocks
         self._holders = [0] * blocks
         self._empty = list(reversed(range(blocks)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # a prefix but no holder, oldest first
@@ -56,12 +55,9 @@ class BlockPool:
 
     def check(self, held: Iterable[int]) -> None:
         """Fails unless `held` accounts for every block that is not free."""
-        expected = [0] * self.size
-        for block in held:
-            expected[block] += 1
-        assert expected == self._holders, "a block is lost or held twice"
-        unheld = [block for block, holders in enumerate(expected) if not holders]
-        assert sorted([*self._empty, *self._idle]) == unheld, "the free lists are wrong"
+        counts = Counter(held)
+        assert all(self._holders[b] == n for b, n in counts.items()), "a block is held twice"
+        assert len(counts) + self.free == len(self._holders), "a block is lost, or free and held"
 
     def _take(self) -> int:
         if self._empty:

@@ -61,6 +61,8 @@ class Engine:
             leased = self._lease_prefilled()
             self._report()
             if not batch and not leased:
+                in_leases = [block for blocks in self._leases.values() for block in blocks]
+                self._pool.check(self._scheduler.held_blocks() + in_leases)
                 select.select([self._supervisor.fileno(), self._cache.owner.fileno()], [], [])
 
     def _on_order(self, order: ToEngine) -> None:

@@ -113,7 +113,8 @@ class Scheduler:
             self.waiting.popleft()
             sequence.blocks, sequence.remembered = found
             sequence.computed = sequence.remembered * self._limits.block_size
-            self._counted["prompt_tokens_cached"] += min(sequence.computed, sequence.prompt_length)
+            if not sequence.preempted:
+                self._counted["prompt_tokens_cached"] += sequence.computed
             if sequence.ticket:
                 self._start_pull(sequence, sequence.ticket)
             else:
@@ -138,6 +139,7 @@ class Scheduler:
             else:
                 youngest = self.running[-1]
                 self.retire(youngest)
+                youngest.preempted = True
                 self.waiting.appendleft(youngest)
                 self._counted["preemptions"] += 1
 

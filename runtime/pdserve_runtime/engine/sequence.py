@@ -32,7 +32,7 @@ class Sequence:
         self.computed = 0  # positions whose KV is in the cache, in every layer
         self.remembered = 0  # leading blocks that the prefix cache knows of
         self.drafts: list[int] = []
-        self.abandoned = False
+        self.abandoned = self.preempted = False
         self._keys: list[bytes] = []
 
     @property

@@ -1,5 +1,6 @@
 """The engine's start: load, attach, run the largest step, then serve."""
 
+import signal
 import socket
 
 import paddle
@@ -22,6 +23,7 @@ from pdserve_runtime.launch import Launch, Stage
 
 
 def serve(launch: Launch, sock: socket.socket) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Paddle would report it as a crash
     supervisor: Channel[ToEngine] = Channel(sock, ToEngine)
     config = launch.config
     model = launch.open_model()
@@ -69,20 +71,21 @@ def _check_identity(manifest: Manifest, model: Model, config: PodConfig) -> None
 
 
 def _run_largest_step(runner: Runner, limits: Limits, max_length: int) -> None:
-    """A full prompt chunk at the longest context, beside a full batch with all its drafts.
+    """A full prompt chunk beside a full batch with all its drafts, all at the longest context.
 
     Memory that would run out under load then runs out before Ready. No block is held yet, so the
     sequences may share them.
     """
     blocks = list(range(blocks_for(max_length, limits.block_size)))
-    drafts = [0] * min(limits.draft_tokens, max_length - 1)
 
-    def entry(length: int, start: int, tokens: list[int]) -> tuple[Sequence, Chunk]:
-        sequence = Sequence(Submit(0, [0] * length, Sampling(max_tokens=1)))
+    def entry(length: int, start: int, count: int) -> tuple[Sequence, Chunk]:
+        sequence = Sequence(Submit(0, [0] * length, Sampling(max_tokens=max_length - length)))
         sequence.blocks, sequence.computed = blocks, start
-        sequence.drafts = drafts if sequence.prefilled else []
-        return sequence, Chunk(blocks, start, tokens)
+        if sequence.prefilled:
+            sequence.drafts = [0] * min(limits.draft_tokens, sequence.remaining - 1)
+        return sequence, Chunk(blocks, start, [0] * count + sequence.drafts)
 
     chunk = min(limits.prefill_chunk, max_length - 1)
-    decoding = [entry(1, 0, [0, *drafts]) for _ in range(limits.max_sequences)]
-    runner.step([entry(max_length, max_length - 1 - chunk, [0] * chunk), *decoding])
+    length = max(1, max_length - 2 * (1 + limits.draft_tokens))  # leaves room to draft again
+    decoding = [entry(length, length - 1, 1) for _ in range(limits.max_sequences)]
+    runner.step([entry(max_length, max_length - 1 - chunk, chunk), *decoding])

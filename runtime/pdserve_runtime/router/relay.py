@@ -1,9 +1,11 @@
 """Carries one request through its pods, in vLLM's prefill/decode protocol."""
 
+import asyncio
 import logging
+import secrets
 import uuid
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any
 
 import aiohttp
@@ -20,7 +22,7 @@ from pdserve_runtime.server.service import END_OF_STREAM, EVENT_STREAM_HEADERS, 
 
 # An answer that is not streamed is silent until it is whole.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=1800)
-_ASK_FOR_LEASE = handoff.TransferParams(do_remote_decode=True, do_remote_prefill=False)
+_RELEASE_TIMEOUT = aiohttp.ClientTimeout(10)
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ Json = dict[str, Any]
 class Relay:
     def __init__(self, config: RouterConfig, pods: Pods, http: aiohttp.ClientSession) -> None:
         self._config, self._pods, self._http = config, pods, http
+        self._releases: set[asyncio.Task[None]] = set()
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         body = await read_body(request, self._config.served_name)
@@ -41,11 +44,13 @@ class Relay:
             raise ApiError(503, "no decode pod is ready")
         headers = {"X-Request-Id": request.headers.get("X-Request-Id") or uuid.uuid4().hex}
 
-        with route.decode.busy():
+        with route.decode.busy(), ExitStack() as until_pulled:
             if route.prefill:
+                name = secrets.token_hex(16)
+                until_pulled.callback(self._release, route.prefill, name)
                 route.prefill.prefixes.add(hashes)
                 with route.prefill.busy():
-                    leg = _prefill_leg(body)
+                    leg = _prefill_leg(body, name)
                     async with self._post(route.prefill, request.path, leg, headers) as answer:
                         if answer.status != 200:
                             return await _copy(answer, headers)
@@ -53,9 +58,23 @@ class Relay:
                 body[handoff.FIELD] = lease
             route.decode.prefixes.add(hashes)
             async with self._post(route.decode, request.path, body, headers) as answer:
+                if answer.status == 200:
+                    until_pulled.pop_all()
                 if answer.content_type == EVENT_STREAM_HEADERS["Content-Type"]:
                     return await _stream(request, answer, headers)
                 return await _copy(answer, headers)
+
+    def _release(self, pod: Pod, lease_name: str) -> None:
+        """In the background, since the request's own task may have been cancelled."""
+
+        async def release() -> None:
+            url = f"http://{pod.address}{handoff.LEASES_ROUTE}/{lease_name}"
+            with suppress(aiohttp.ClientError, TimeoutError):  # then the lease expires
+                (await self._http.delete(url, timeout=_RELEASE_TIMEOUT)).release()
+
+        task = asyncio.create_task(release())
+        self._releases.add(task)
+        task.add_done_callback(self._releases.discard)
 
     @asynccontextmanager
     async def _post(
@@ -75,9 +94,12 @@ class Relay:
             raise _lost(error, headers) from error
 
 
-def _prefill_leg(body: Json) -> Json:
+def _prefill_leg(body: Json, lease_name: str) -> Json:
+    ask = handoff.TransferParams(
+        do_remote_decode=True, do_remote_prefill=False, lease_name=lease_name
+    )
     limits = {"max_tokens": 1, "max_completion_tokens": None, "min_tokens": None}
-    return body | limits | {"stream": False, handoff.FIELD: _ASK_FOR_LEASE}
+    return body | limits | {"stream": False, handoff.FIELD: ask}
 
 
 async def _copy(answer: aiohttp.ClientResponse, headers: dict[str, str]) -> web.Response:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from functools import partial
 
@@ -11,7 +12,7 @@ from aiohttp import web
 from pdserve_runtime.server.choices import Delta, run_choices
 from pdserve_runtime.server.engine_link import EngineLink
 from pdserve_runtime.server.errors import ApiError
-from pdserve_runtime.server.handoff import read_handoff
+from pdserve_runtime.server.handoff import LEASES_ROUTE, read_handoff
 from pdserve_runtime.server.job import AnyRequest, Job, Served, make_job
 from pdserve_runtime.server.requests import ChatRequest, CompletionRequest, parse_request
 from pdserve_runtime.server.responses import Answer
@@ -27,6 +28,7 @@ from pdserve_runtime.server.service import (
 class Api:
     def __init__(self, served_name: str) -> None:
         self._name = served_name
+        self._tokenizing = ThreadPoolExecutor(2, "tokenize")  # few, to bound its memory
         self._backend: tuple[Served, EngineLink] | None = None
 
     def open(self, served: Served, link: EngineLink) -> None:
@@ -40,7 +42,13 @@ class Api:
             models_route(self._name),
             web.post("/v1/chat/completions", partial(self._complete, ChatRequest)),
             web.post("/v1/completions", partial(self._complete, CompletionRequest)),
+            web.delete(f"{LEASES_ROUTE}/{{name}}", self._release),
         ]
+
+    async def _release(self, http: web.Request) -> web.Response:
+        if self._backend:
+            self._backend[1].release(http.match_info["name"])
+        return web.Response(status=204)
 
     async def _complete(self, kind: type[AnyRequest], http: web.Request) -> web.StreamResponse:
         body = await read_body(http, self._name)
@@ -49,8 +57,8 @@ class Api:
         served, link = self._backend
         handoff = read_handoff(body)
         try:
-            job = await asyncio.to_thread(
-                lambda: make_job(parse_request(body, kind), handoff, served)
+            job = await asyncio.get_running_loop().run_in_executor(
+                self._tokenizing, lambda: make_job(parse_request(body, kind), handoff, served)
             )
         except (ApiError, asyncio.CancelledError):
             if handoff.ticket:
@@ -60,10 +68,9 @@ class Api:
         async with aclosing(run_choices(job, link, served.tokenizer)) as deltas:
             if job.request.stream:
                 return await _stream(http, job, answer, deltas)
-            choices = [Delta(index) for index in range(job.choices)]
             async for delta in deltas:
-                choices[delta.index].extend(delta)
-        return web.json_response(body=msgspec.json.encode(answer.whole(choices)))
+                answer.collect(delta)
+        return web.json_response(body=msgspec.json.encode(answer.whole()))
 
 
 async def _stream(

@@ -9,6 +9,7 @@ import msgspec
 
 from pdserve_runtime.engine.messages import FinishReason, Token
 from pdserve_runtime.server.engine_link import EngineLink
+from pdserve_runtime.server.handoff import Handoff
 from pdserve_runtime.server.job import Job
 from pdserve_runtime.server.requests import ChatRequest
 from pdserve_runtime.server.text import TextStream
@@ -25,11 +26,6 @@ class Delta:
     tokens: list[Token] = field(default_factory=list)
     finish: FinishReason | None = None
     ticket: Ticket | None = None
-
-    def extend(self, later: "Delta") -> None:
-        self.text += later.text
-        self.tokens += later.tokens
-        self.finish, self.ticket = later.finish, later.ticket
 
 
 async def run_choices(
@@ -75,9 +71,9 @@ async def _one_choice(
     text = TextStream(
         tokenizer.inner, before, job.stops, skip_special=job.request.skip_special_tokens
     )
-    ticket = job.handoff.ticket if index == 0 else None
+    handoff = Handoff() if index else job.handoff
     count = 0
-    outputs = link.generate(prompt, rules, wants_lease=job.handoff.wants_lease, ticket=ticket)
+    outputs = link.generate(prompt, rules, handoff)
     async with aclosing(outputs):
         async for output in outputs:
             delta = Delta(index, ticket=output.ticket)

@@ -2,12 +2,16 @@
 
 import asyncio
 import itertools
+from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable
 
 from pdserve_runtime.cache.messages import DeclineLease
 from pdserve_runtime.engine.messages import Abort, Output, Sampling, Submit, ToEngine
 from pdserve_runtime.server.errors import ApiError
+from pdserve_runtime.server.handoff import Handoff
 from pdserve_runtime.transfer.wire import Ticket
+
+_REMEMBERED_NAMES = 4096  # a lease older than all of these is left to expire
 
 
 class EngineLink:
@@ -15,17 +19,22 @@ class EngineLink:
         self._send = send
         self._ids = itertools.count()
         self._queues: dict[int, asyncio.Queue[Output | None]] = {}
+        self._named: OrderedDict[str, int] = OrderedDict()
         self._closed = False
 
     async def generate(
-        self, prompt: list[int], sampling: Sampling, *, wants_lease: bool, ticket: Ticket | None
+        self, prompt: list[int], sampling: Sampling, handoff: Handoff
     ) -> AsyncGenerator[Output]:
         """Closing the generator early frees the request's blocks."""
         request_id = next(self._ids)
         queue = self._queues[request_id] = asyncio.Queue()
+        if handoff.lease_name:
+            self._named[handoff.lease_name] = request_id
+            if len(self._named) > _REMEMBERED_NAMES:
+                self._named.popitem(last=False)
         if self._closed:
             queue.put_nowait(None)
-        self._send(Submit(request_id, prompt, sampling, wants_lease, ticket))
+        self._send(Submit(request_id, prompt, sampling, handoff.wants_lease, handoff.ticket))
         finished = False
         try:
             while not finished:
@@ -40,6 +49,12 @@ class EngineLink:
             del self._queues[request_id]
             if not finished:
                 self._send(Abort(request_id))
+
+    def release(self, lease_name: str) -> None:
+        request_id = self._named.pop(lease_name, None)
+        if request_id is not None:
+            self._send(Abort(request_id))
+            self.deliver([Output(request_id, error="the router withdrew this request")])
 
     def decline(self, ticket: Ticket) -> None:
         self._send(DeclineLease(ticket))

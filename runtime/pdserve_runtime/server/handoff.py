@@ -10,6 +10,7 @@ from pdserve_runtime.server.errors import ApiError
 from pdserve_runtime.transfer.wire import Ticket
 
 FIELD = "kv_transfer_params"
+LEASES_ROUTE = "/leases"
 
 
 class TransferParams(msgspec.Struct):
@@ -19,12 +20,14 @@ class TransferParams(msgspec.Struct):
     remote_block_ids: list[Any] | None = None  # unused: a lease names its own blocks
     remote_host: Annotated[str, Meta(pattern=r"^[0-9A-Fa-f.:]{2,45}\Z")] | None = None
     remote_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    lease_name: Annotated[str, Meta(max_length=64)] | None = None
     remote_lease: Annotated[str, Meta(max_length=64)] | None = None
 
 
 @dataclass(frozen=True)
 class Handoff:
     wants_lease: bool = False
+    lease_name: str | None = None  # lets a router end the lease, even if it missed the answer
     ticket: Ticket | None = None
 
 
@@ -34,7 +37,7 @@ def read_handoff(body: dict[str, Any]) -> Handoff:
     except msgspec.ValidationError as error:
         raise ApiError(400, f"{FIELD}: {error}", param=FIELD) from error
     if not given.do_remote_prefill:
-        return Handoff(wants_lease=bool(given.do_remote_decode))
+        return Handoff(bool(given.do_remote_decode), given.lease_name)
     host, port = given.remote_host, given.remote_port
     if not (host and port and given.remote_engine_id and given.remote_lease):
         raise ApiError(400, f"{FIELD} must be those that a prefill pod gave", param=FIELD)

@@ -39,7 +39,7 @@ class Job:
 
 
 def make_job(request: AnyRequest, handoff: Handoff, served: Served) -> Job:
-    prompts = _tokenize(request, served.tokenizer)
+    prompts = _tokenize(request, served)
     if handoff.wants_lease:
         # A lease covers one prompt. Routers may leave the client's other wishes in this leg.
         request = msgspec.structs.replace(request, n=1, min_tokens=0)
@@ -57,12 +57,17 @@ def make_job(request: AnyRequest, handoff: Handoff, served: Served) -> Job:
     )
 
 
-def _tokenize(request: AnyRequest, tokenizer: ModelTokenizer) -> list[list[int]]:
+def _tokenize(request: AnyRequest, served: Served) -> list[list[int]]:
+    def encode(field: str, text: str, *, special: bool) -> list[int]:
+        if served.tokenizer.clearly_exceeds(text, served.max_length):
+            raise _too_long(field, served, "the prompt has more")
+        return served.tokenizer.encode(text, add_special_tokens=special)
+
     if isinstance(request, ChatRequest):
         variables = {"add_generation_prompt": request.add_generation_prompt}
         messages = [message.for_template() for message in request.messages]
-        text = tokenizer.render_chat(messages, request.chat_template_kwargs | variables)
-        return [tokenizer.encode(text, add_special_tokens=False)]
+        text = served.tokenizer.render_chat(messages, request.chat_template_kwargs | variables)
+        return [encode("messages", text, special=False)]
 
     items = [request.prompt] if isinstance(request.prompt, str) else request.prompt
     ids = [item for item in items if isinstance(item, int)]
@@ -76,7 +81,7 @@ def _tokenize(request: AnyRequest, tokenizer: ModelTokenizer) -> list[list[int]]
         )
     special = request.add_special_tokens
     return [
-        tokenizer.encode(item, add_special_tokens=special) if isinstance(item, str) else item
+        encode("prompt", item, special=special) if isinstance(item, str) else item
         for item in items
         if not isinstance(item, int)
     ]
@@ -91,12 +96,8 @@ def _sampling(request: AnyRequest, prompt: list[int], served: Served) -> Samplin
     room = served.max_length - len(prompt)
     asked = request.max_completion_tokens or request.max_tokens
     if room < (asked or 1):
-        raise ApiError(
-            400,
-            f"the maximum context length is {served.max_length} tokens, but the prompt has "
-            f"{len(prompt)} and the answer needs {asked or 1}",
-            param=field,
-            code="context_length_exceeded",
+        raise _too_long(
+            field, served, f"the prompt has {len(prompt)} and the answer needs {asked or 1}"
         )
     max_tokens = asked or (
         room if chat else min(room, max(_COMPLETION_MAX_TOKENS, request.min_tokens))
@@ -107,7 +108,7 @@ def _sampling(request: AnyRequest, prompt: list[int], served: Served) -> Samplin
     if isinstance(request, ChatRequest):
         logprobs = request.top_logprobs if request.logprobs else None
     else:
-        logprobs = request.logprobs
+        logprobs = None if request.logprobs is False else int(request.logprobs)
     end_tokens = () if request.ignore_eos else served.tokenizer.end_tokens
     return Sampling(
         max_tokens=max_tokens,
@@ -130,3 +131,8 @@ def _check_tokens(field: str, tokens: list[int], served: Served) -> None:
     size = served.tokenizer.vocab_size
     if tokens and max(tokens) >= size:
         raise ApiError(400, f"token {max(tokens)} is outside the vocabulary of {size}", param=field)
+
+
+def _too_long(field: str, served: Served, found: str) -> ApiError:
+    message = f"the maximum context length is {served.max_length} tokens, but {found}"
+    return ApiError(400, message, param=field, code="context_length_exceeded")

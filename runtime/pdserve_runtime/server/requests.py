@@ -10,9 +10,11 @@ from pdserve_runtime.server.errors import ApiError
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
+MAX_BIASES = 1024
 
 Count = Annotated[int, Meta(ge=0, le=1 << 31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=1024)]
 
@@ -30,7 +32,7 @@ class Request(Struct, kw_only=True):
     min_tokens: Count = 0
     ignore_eos: bool = False
     stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = ""
-    stop_token_ids: list[Count] = []
+    stop_token_ids: Annotated[list[Count], Meta(max_length=MAX_STOPS)] = []
     seed: int | None = None
     temperature: Annotated[float, Meta(ge=0, le=100)] = 1
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1
@@ -39,14 +41,14 @@ class Request(Struct, kw_only=True):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1
-    logit_bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[Count, Bias], Meta(max_length=MAX_BIASES)] = {}
     skip_special_tokens: bool = True
     return_token_ids: bool = False
 
 
 class CompletionRequest(Request, kw_only=True):
     prompt: str | list[str | Count | list[Count]]
-    logprobs: Alternatives | None = None
+    logprobs: Alternatives | bool = False
     add_special_tokens: bool = True
 
 

@@ -1,9 +1,12 @@
 """The JSON of answers, whole or streamed."""
 
+import functools
 import time
 import uuid
 from collections import Counter
 from typing import Any
+
+import msgspec
 
 from pdserve_runtime.engine.messages import Token
 from pdserve_runtime.server import handoff
@@ -11,13 +14,14 @@ from pdserve_runtime.server.choices import Delta
 from pdserve_runtime.server.job import Job
 from pdserve_runtime.server.requests import ChatRequest
 from pdserve_runtime.server.tokenizer import ModelTokenizer
+from pdserve_runtime.transfer.wire import Ticket
 
 Json = dict[str, Any]
 
 
 class Answer:
     def __init__(self, job: Job, model: str, tokenizer: ModelTokenizer) -> None:
-        self._job, self._tokenizer = job, tokenizer
+        self._job = job
         self._chat = isinstance(job.request, ChatRequest)
         self._head = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
@@ -27,16 +31,27 @@ class Answer:
         self._chunk_kind = "chat.completion.chunk" if self._chat else "text_completion"
         self._generated: Counter[int] = Counter()
         self._offsets: Counter[int] = Counter()
+        self._collected: dict[int, Json] = {}
+        self._ticket: Ticket | None = None
+        self._spell = functools.lru_cache(maxsize=4096)(tokenizer.token_bytes)
 
-    def whole(self, choices: list[Delta]) -> Json:
+    def collect(self, delta: Delta) -> None:
+        """Builds the whole answer as it comes: doing so at the end would stall other streams."""
+        choice = self._choice(delta, "message")
+        if delta.index in self._collected:
+            _append(self._collected[delta.index], choice)
+        else:
+            self._collected[delta.index] = choice
+        self._ticket = delta.ticket
+
+    def whole(self) -> Json:
         body = self._head | {
             "object": "chat.completion" if self._chat else "text_completion",
-            "choices": [self._choice(choice, "message") for choice in choices],
+            "choices": [choice for _, choice in sorted(self._collected.items())],
             "usage": self._usage(),
         }
         if self._job.handoff.wants_lease:
-            ticket = choices[0].ticket
-            body[handoff.FIELD] = ticket and handoff.transfer_params(ticket)
+            body[handoff.FIELD] = self._ticket and handoff.transfer_params(self._ticket)
         return body
 
     def chunk(self, delta: Delta) -> Json:
@@ -91,13 +106,26 @@ class Answer:
             "text_offset": offsets,
         }
 
-    def _chat_logprob(self, token: Token) -> Json:
+    def _chat_logprob(self, token: Token) -> msgspec.Raw:
         def entry(token_id: int, logprob: float | None) -> Json:
-            spelling = list(self._tokenizer.token_bytes(token_id))
+            spelling = list(self._spell(token_id))
             return {"token": self._text(token_id), "logprob": logprob, "bytes": spelling}
 
         alternatives = [entry(*other) for other in token.alternatives]
-        return entry(token.id, token.logprob) | {"top_logprobs": alternatives}
+        # Encoded now, since as objects these take ten times the memory.
+        return msgspec.Raw(
+            msgspec.json.encode(entry(token.id, token.logprob) | {"top_logprobs": alternatives})
+        )
 
     def _text(self, token_id: int) -> str:
-        return self._tokenizer.token_bytes(token_id).decode(errors="replace")
+        return self._spell(token_id).decode(errors="replace")
+
+
+def _append(choice: Json, later: Json) -> None:
+    for key, value in later.items():
+        if isinstance(value, dict):
+            _append(choice[key], value)
+        elif key in ("index", "finish_reason"):
+            choice[key] = value
+        elif value is not None:
+            choice[key] += value  # text, or a list with an item for each token

@@ -13,6 +13,9 @@ class TextStream:
     ) -> None:
         self._tokenizer, self._stops, self._skip_special = tokenizer, stops, skip_special
         self._context = before[-_CONTEXT:]
+        # Some decoders spoil a whole run of bytes that starts or ends inside a character.
+        while _INCOMPLETE in tokenizer.decode(self._context):
+            del self._context[0]
         self._pending: list[int] = []
         self._held = ""
         self.stopped = False
@@ -27,15 +30,14 @@ class TextStream:
             self._context = self._pending
         self._pending = []
         self._held += text
-        if may_stop:
-            return self._release()
-        return self._take(len(self._held))
+        return self._release(len(text) if may_stop else 0)
 
     def finish(self) -> str:
         if self.stopped:
             return ""
-        self._held += self._decode_pending()
-        released = self._release()
+        text = self._decode_pending()
+        self._held += text
+        released = self._release(len(text))
         return released if self.stopped else released + self._held
 
     def _decode_pending(self) -> str:
@@ -45,9 +47,11 @@ class TextStream:
         )
         return both[len(before) :] if both.startswith(before) else alone
 
-    def _release(self) -> str:
-        found = [index for stop in self._stops if (index := self._held.find(stop)) >= 0]
-        if found:
+    def _release(self, fresh: int) -> str:
+        """A stop string counts if it ends in the last `fresh` characters."""
+        earliest = len(self._held) - fresh + 1
+        places = (self._held.find(stop, max(0, earliest - len(stop))) for stop in self._stops)
+        if found := [place for place in places if place >= 0]:
             self.stopped = True
             return self._take(min(found))
         for start in range(len(self._held)):

@@ -15,6 +15,9 @@ from tokenizers import Tokenizer, decoders
 from pdserve_runtime.checkpoint.files import invalid, read_json
 from pdserve_runtime.server.errors import ApiError
 
+_SLICE_CHARS = 1 << 15
+_TOKENS_ADDED_BY_A_CUT = 32  # at most
+
 # Byte-level vocabularies keep printable bytes as they are, and number the rest on from U+0100.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -45,6 +48,17 @@ class ModelTokenizer:
         # Unlike `encode`, this lets go of the GIL, so a long prompt stalls no other stream.
         (encoding,) = self.inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def clearly_exceeds(self, text: str, tokens: int) -> bool:
+        """Encoding takes some 200 bytes a token, so a huge text is first counted in slices."""
+        if len(text) <= _SLICE_CHARS:
+            return False
+        for start in range(0, len(text), _SLICE_CHARS):
+            piece = text[start : start + _SLICE_CHARS]
+            tokens -= len(self.encode(piece, add_special_tokens=False)) - _TOKENS_ADDED_BY_A_CUT
+            if tokens < 0:
+                return True
+        return False
 
     def token_bytes(self, token_id: int) -> bytes:
         """What one token spells, which may be part of a character."""

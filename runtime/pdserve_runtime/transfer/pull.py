@@ -35,6 +35,9 @@ class Puller:
         self._fingerprint, self._stall_seconds = fingerprint, stall_seconds
         self._largest = wire.largest_message(layout)
         self._context = zmq.Context()
+        self._context.set(
+            zmq.MAX_SOCKETS, min(1024 + 4 * threads, self._context.get(zmq.SOCKET_LIMIT))
+        )
         # A thread for each pull, so that a stalled peer delays no other.
         self._threads = ThreadPoolExecutor(threads, "pull")
 

@@ -121,6 +121,7 @@ class Engine(RuleBasedStateMachine):
                 break
             self.step(token=0, accept=1, steps=1)
         assert self.pool.free == BLOCKS and not self.scheduler.waiting
+        assert sorted(self.pool.allocate(BLOCKS)[0]) == list(range(BLOCKS))
 
 
 TestEngine = Engine.TestCase

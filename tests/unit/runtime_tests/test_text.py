@@ -70,3 +70,18 @@ def test_end_tokens_come_from_every_file(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 4]}))
     assert ModelTokenizer(folder, 258).end_tokens == (3, 4, 257)
+
+
+@given(before=texts, text=texts)
+def test_byte_fallback_tokens_stream_whole_after_any_prompt(before, text):
+    fallback = Tokenizer(models.WordLevel({f"<0x{byte:02X}>": byte for byte in range(256)}))
+    fallback.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    assert "".join(stream(fallback, text.encode(), before=before.encode())) == text
+
+
+@pytest.mark.parametrize(("protected", "sent"), [(2, "a"), (3, "abc-")])
+def test_a_stop_counts_once_it_ends_past_min_tokens(tokenizer, protected, sent):
+    text = TextStream(tokenizer.inner, [], ["bc"], skip_special=True)
+    tokens = enumerate(tokenizer.encode("abc-bc", add_special_tokens=False))
+    pieces = [text.add(t, may_stop=i >= protected) for i, t in tokens if not text.stopped]
+    assert text.stopped and "".join(pieces) == sent
