@@ -85,7 +85,9 @@ def release(space: Workspace, pod: Object) -> Trial:
 
 
 def measure(space: Workspace, rounds: int) -> dict[str, list[Trial]]:
-    manifest = tiny_manifest(decode=held_at(STAGE), prefill={"replicas": 0}, router={"replicas": 0})
+    # With no CPU request, the engine would yield to every other process on the node.
+    decode = held_at(STAGE) | {"resources": {"requests": {"cpu": "500m"}}}
+    manifest = tiny_manifest(decode=decode, prefill={"replicas": 0}, router={"replicas": 0})
     manifest["spec"]["model"]["maxLength"] = MAX_LENGTH
     space.apply(manifest)
     trials: dict[str, list[Trial]] = {OURS: [], PLAIN: []}

@@ -41,7 +41,7 @@ async def run(defaults: Defaults, *, health_port: int) -> None:
                 for task in tasks:
                     task.cancel()
 
-            await watch(queue.add, on_stop=stop, health_port=health_port)
+            await watch(queue.add_soon, on_stop=stop, health_port=health_port)
             stop()  # kopf skips its clean-up if it is stopped while starting
 
 

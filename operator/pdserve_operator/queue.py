@@ -8,6 +8,9 @@ from pdserve_operator.objects import Key
 
 log = logging.getLogger(__name__)
 
+# Longer than a pod's way from gate to Ready, which a reconcile would only slow down.
+_GATHER_SECONDS = 0.2
+
 
 class WorkQueue:
     def __init__(
@@ -26,6 +29,7 @@ class WorkQueue:
         self._line: asyncio.Queue[Key] = asyncio.Queue()
         self._wanted: set[Key] = set()  # in line, or to get in line when its run ends
         self._running: set[Key] = set()
+        self._gathering: set[Key] = set()
         self._retries: dict[Key, tuple[float, asyncio.TimerHandle]] = {}
 
     def add(self, key: Key) -> None:
@@ -33,6 +37,17 @@ class WorkQueue:
             self._wanted.add(key)
             if key not in self._running:
                 self._line.put_nowait(key)
+
+    def add_soon(self, key: Key) -> None:
+        """Add after a short wait, so that a burst of events costs one run."""
+
+        def due() -> None:
+            self._gathering.remove(key)
+            self.add(key)
+
+        if key not in self._gathering:
+            self._gathering.add(key)
+            asyncio.get_running_loop().call_later(_GATHER_SECONDS, due)
 
     async def run(self, workers: int) -> None:
         async with asyncio.TaskGroup() as group:

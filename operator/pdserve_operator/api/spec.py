@@ -45,14 +45,6 @@ class ModelSpec(ApiModel):
             cel="!has(self.revision) || !self.name.startsWith('/')",
             holds=lambda model: model.revision is None or model.is_on_hub,
         ),
-        Rule(
-            field="name",
-            message=f"must be {MODEL_MOUNT} or a path under it, where model.volume is mounted",
-            cel=f"!has(self.volume) || (self.name + '/').startsWith('{MODEL_MOUNT}/')",
-            holds=lambda model: (
-                model.volume is None or f"{model.name}/".startswith(f"{MODEL_MOUNT}/")
-            ),
-        ),
     )
 
     @property
@@ -120,6 +112,24 @@ class CacheSpec(ApiModel):
     """Bytes per pod, such as 8Gi; by default what the weights and activations leave free."""
 
 
+class SpeculativeSpec(ApiModel):
+    method: Literal["mtp", "ngram"]
+    """Where drafts come from: a multi-token prediction layer, or repeats in the text."""
+    model: Text | None = None
+    """A Hub id or an absolute path with the MTP weights; by default the model's own."""
+    tokens: Annotated[int, Field(ge=1, le=4)] = 1
+    """Drafts per step."""
+
+    rules = (
+        Rule(
+            field="model",
+            message="only the method mtp reads weights",
+            cel="!has(self.model) || self.method == 'mtp'",
+            holds=lambda speculative: speculative.model is None or speculative.method == "mtp",
+        ),
+    )
+
+
 class TransferSpec(ApiModel):
     backend: Literal["zmq"] | None = None
     """What carries KV from prefill to decode; by default the engine's own choice, zmq."""
@@ -139,6 +149,8 @@ class RouterSpec(ApiModel):
     """Requests and limits of the `router` container; by default a request of 50m and 128Mi."""
     pod_template: PodTemplate = PodTemplate()
     """A strategic merge over the generated pod. It cannot remove our labels or probes."""
+    min_handoff_chars: Annotated[int, Field(ge=0)] = 64
+    """A shorter prompt goes straight to a decode pod. 0 sends every prompt through prefill."""
     service: ServiceSpec = ServiceSpec()
     """The Service that clients call. It has the resource's name, and port 8000."""
 
@@ -157,6 +169,20 @@ def _one_gpu_at_most(role: Role) -> Rule:
     )
 
 
+_VOLUME_IS_READ = Rule(
+    field="model.name",
+    message=f"must be {MODEL_MOUNT} or a path under it, where model.volume is mounted,"
+    " unless speculative.model is",
+    cel=f"!has(self.model.volume) || (self.model.name + '/').startsWith('{MODEL_MOUNT}/')"
+    " || (has(self.speculative) && has(self.speculative.model)"
+    f" && (self.speculative.model + '/').startsWith('{MODEL_MOUNT}/'))",
+    holds=lambda spec: (
+        spec.model.volume is None
+        or any(f"{source}/".startswith(f"{MODEL_MOUNT}/") for source in spec.weight_sources)
+    ),
+)
+
+
 class Spec(ApiModel):
     model: ModelSpec
     """The weights to serve."""
@@ -170,6 +196,8 @@ class Spec(ApiModel):
     """The pods that generate tokens."""
     cache: CacheSpec = CacheSpec()
     """The KV cache of each model pod."""
+    speculative: SpeculativeSpec | None = None
+    """Speculative decoding, which changes speed but not output. Off by default."""
     transfer: TransferSpec = TransferSpec()
     """How KV moves between pods."""
     router: RouterSpec = RouterSpec()
@@ -180,6 +208,7 @@ class Spec(ApiModel):
     """When pods are replaced."""
 
     rules = (
+        _VOLUME_IS_READ,
         _one_gpu_at_most("prefill"),
         _one_gpu_at_most("decode"),
         Rule(
@@ -191,6 +220,11 @@ class Spec(ApiModel):
             ),
         ),
     )
+
+    @property
+    def weight_sources(self) -> list[str]:
+        head = self.speculative and self.speculative.model
+        return [self.model.name, head] if head else [self.model.name]
 
     def role(self, role: Role) -> RoleSpec:
         return self.prefill if role == "prefill" else self.decode

@@ -12,6 +12,7 @@ from pdserve_runtime.contract import (
     Role,
     RouterConfig,
     ServiceDiscovery,
+    SpeculativeSettings,
 )
 
 
@@ -33,6 +34,9 @@ def pod_config(deployment: PDDeployment, role: Role) -> PodConfig:
             block_size=spec.cache.block_size,
             size_bytes=None if spec.cache.size is None else to_bytes(spec.cache.size),
         ),
+        speculative=SpeculativeSettings(**spec.speculative.model_dump())
+        if spec.speculative
+        else None,
         startup_timeout_seconds=spec.startup_timeout_seconds,
     )
 
@@ -40,6 +44,7 @@ def pod_config(deployment: PDDeployment, role: Role) -> PodConfig:
 def router_config(deployment: PDDeployment) -> RouterConfig:
     return RouterConfig(
         served_name=_served_name(deployment),
+        min_handoff_chars=deployment.spec.router.min_handoff_chars,
         discovery=ServiceDiscovery(
             namespace=deployment.metadata.namespace,
             services=[role_name(deployment, role) for role in MODEL_ROLES],

@@ -23,6 +23,7 @@ def revision(spec: Spec) -> str:
             "model.volume",
             "cache.dtype",
             "cache.blockSize",
+            "speculative",
             "rollout.restartedAt",
             # transfer.backend has one legal value, which is also what leaving it out means.
         )
@@ -34,7 +35,9 @@ def revision(spec: Spec) -> str:
 def template_hash(spec: Spec, role: PodRole) -> str:
     """Covers the revision, and whatever else shapes the pods of one role."""
     paths = [f"{role}.resources", f"{role}.podTemplate"]
-    if role != "router":
+    if role == "router":
+        paths += ["router.minHandoffChars"]
+    else:
         paths += [f"{role}.gpus", f"{role}.maxSequences", f"{role}.args"]
         paths += ["model.tokenSecret", "cache.size", "startupTimeoutSeconds"]
     return digest(_set_by_user(spec, *paths) | {"revision": revision(spec), "role": role})

@@ -52,7 +52,7 @@ def model_pod(deployment: PDDeployment, role: Role, defaults: Defaults) -> Objec
     )
     if spec.model.volume is not None:
         _mount(pod, "model", spec.model.volume, MODEL_MOUNT, read_only=True)
-    if spec.model.is_on_hub:
+    if any(not source.startswith("/") for source in spec.weight_sources):
         _add_hub_access(pod, spec.model, defaults)
     return pod
 

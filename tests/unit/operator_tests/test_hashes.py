@@ -20,6 +20,8 @@ EDITS = [
     ({"cache": {"dtype": "bfloat16"}}, EVERY_ROLE),
     ({"cache": {"blockSize": 32}}, EVERY_ROLE),
     ({"prefill": {"gpus": 0}, "decode": {"gpus": 0}}, EVERY_ROLE),
+    ({"speculative": {"method": "ngram"}}, EVERY_ROLE),
+    ({"router": {"minHandoffChars": 0}}, {"router"}),
     ({"rollout": {"restartedAt": "now"}}, EVERY_ROLE),
     ({"model": {"name": "org/model", "tokenSecret": {"name": "hub"}}}, MODEL_PODS),
     ({"cache": {"size": "1Gi"}}, MODEL_PODS),

@@ -36,6 +36,20 @@ def test_duplicates_merge_and_a_key_touched_meanwhile_runs_again_but_never_twice
     asyncio.run(asyncio.wait_for(scenario(), 10))
 
 
+def test_a_burst_of_events_costs_one_run():
+    async def scenario():
+        started = asyncio.Queue()
+        queue = WorkQueue(started.put)
+        running = asyncio.create_task(queue.run(workers=1))
+        for key in (A, A, A, B):
+            queue.add_soon(key)
+            await asyncio.sleep(0)  # the idle worker gets its chance
+        assert [await started.get(), await started.get()] == [A, B]
+        running.cancel()
+
+    asyncio.run(asyncio.wait_for(scenario(), 10))
+
+
 def test_failures_back_off_up_to_a_limit_and_success_resets_the_delay(caplog):
     async def scenario():
         outcomes, succeeded = [False] * 4 + [True, False, True], asyncio.Queue()
