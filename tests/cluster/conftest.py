@@ -17,10 +17,17 @@ def models(cluster):
         yield folder
 
 
-@pytest.fixture
-def space(cluster, models):
+@pytest.fixture(scope="session")
+def shared_space(cluster, models):
+    """One namespace for most tests, since binding a claim can take 15 s."""
     with new_workspace(cluster, models) as workspace:
         yield workspace
+
+
+@pytest.fixture
+def space(shared_space):
+    yield shared_space
+    shared_space.clear()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -8,9 +8,8 @@ import pytest
 
 from pdserve_operator.objects import name_of, uid_of
 from tests.cluster.cluster import wait_for
-from tests.cluster.workspace import new_workspace, tiny_manifest
+from tests.cluster.workspace import CHILD_KINDS, new_workspace, tiny_manifest
 
-KINDS = ["services", "serviceaccounts", "roles", "rolebindings", "replicasets"]
 NO_PODS = {role: {"replicas": 0} for role in ("prefill", "decode", "router")}
 CONTAINER = "/spec/template/spec/containers/0"
 
@@ -54,7 +53,7 @@ def test_an_edited_child_is_repaired(idle, plural, operation, path, value):
     wait_for("an event", lambda: "Repaired" in idle.event_reasons())
 
 
-@pytest.mark.parametrize("plural", KINDS)
+@pytest.mark.parametrize("plural", CHILD_KINDS)
 def test_a_deleted_child_comes_back(idle, plural):
     before = idle.children(plural)
     idle.kubectl("delete", plural, *map(name_of, before), "--wait=false")
@@ -95,7 +94,7 @@ def test_an_object_that_is_not_ours_is_never_adopted(space):
     theirs = space.get("roles", "chat-router")
     space.apply(tiny_manifest(**NO_PODS))
     assert "Role chat-router" in space.wait_failure("NameConflict")
-    assert [child for plural in KINDS for child in space.children(plural)] == [theirs]
+    assert [child for plural in CHILD_KINDS for child in space.children(plural)] == [theirs]
 
     space.kubectl("delete", "role/chat-router")
     space.wait_reason("ScaledToZero")
@@ -113,9 +112,10 @@ def api_requests(cluster):
 
 def writes_during_reconciles(space, passes):
     """Each change to a pod's annotations causes a reconcile, which reads the RoleBinding."""
-    ours = {f"{plural}/" for plural in KINDS}
+    ours = {f"{plural}/" for plural in CHILD_KINDS}
     ours |= {"pddeployments/status", "replicasets/scale", "pods/status"}
     start = api_requests(space.cluster)
+    assert start["APPLY", "replicasets/"] and start["PATCH", "pddeployments/status"]
     for index in range(passes):
         reads = api_requests(space.cluster)["GET", "rolebindings/"]
         space.kubectl("annotate", "--overwrite", "pod", name_of(space.pods()[0]), f"nudge={index}")
@@ -135,5 +135,4 @@ def test_it_rests_without_writing_and_deleting_it_leaves_nothing(cluster, space,
 
     with cluster.operator_stopped() if operator == "stopped" else nullcontext():
         space.kubectl("delete", "pd/chat")
-        everything = [*KINDS, "pods", "endpointslices"]
-        wait_for("every child to go", lambda: not any(map(space.children, everything)))
+        wait_for("every child to go", lambda: not space.has_children())

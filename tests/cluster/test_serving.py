@@ -70,7 +70,7 @@ def test_the_router_follows_endpoint_slices(space):
     wait_for("the relabelled pod to get no more", lambda: not served_by(first))
     assert space.pod_status(first)["phase"] == "Ready"
     assert not served_by(first)
-    space.kubectl("delete", "pod", name_of(first), "--wait=false")
+    space.kubectl("delete", "pod", name_of(first), "--wait=false")  # nothing owns it now
 
     (same,) = space.pods("router")
     assert name_of(same) == name_of(router)

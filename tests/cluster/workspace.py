@@ -9,12 +9,13 @@ from pathlib import Path
 
 import requests
 
-from pdserve_operator.objects import condition_of, is_terminating, name_of
+from pdserve_operator.objects import condition_of, is_terminating, name_of, uid_of
 from pdserve_operator.readiness.gate import running_instance
 from tests.cluster.cluster import direct_session, wait_for
 from tests.support import checkpoints
 
 SERVED_NAME = "tiny"
+CHILD_KINDS = ["services", "serviceaccounts", "roles", "rolebindings", "replicasets"]
 OWNER, ENGINE = "pdserve_runtime.cache", "pdserve_runtime.engine"
 # What /status says while an owner is held at each stage.
 HELD_AT = {"allocated": "exporting the cache", "exported": "about to signal cache-ready"}
@@ -87,7 +88,7 @@ class Workspace:
         }
 
     def event_reasons(self):
-        selector = f"involvedObject.kind=PDDeployment,involvedObject.name={self.name}"
+        selector = f"involvedObject.uid={uid_of(self.get('pddeployments', self.name))}"
         events = self.cluster.find("events", self.namespace, fieldSelector=selector)
         return {event["reason"] for event in events}
 
@@ -166,6 +167,15 @@ class Workspace:
         assert result.stdout, result.stderr
         return float(result.stdout)
 
+    def has_children(self):
+        return any(map(self.children, [*CHILD_KINDS, "pods", "endpointslices"]))
+
+    def clear(self):
+        self.kubectl("delete", "pd,roles", "--all")
+        # A process 1 that has only just started misses its SIGTERM, and would use all its grace.
+        self.kubectl("delete", "pods", "--all", "--grace-period=2", "--wait=false", check=False)
+        wait_for("the children to go", lambda: not self.has_children())
+
     def describe(self):
         shown = [self.kubectl("get", "pd,replicasets,pods,events", "--output=wide").stdout]
         for pod in self.pods():
@@ -208,7 +218,7 @@ def new_workspace(cluster, models):
     restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
     create("Namespace", {"name": name, "labels": restricted}, {}, "Active")
     try:
-        # One after the other: made together, they wait 15 s for the binder's next sweep.
+        # One after the other, or the claim often waits for the binder's next sweep.
         volume = access | {"capacity": size, "hostPath": {"path": str(models)}}
         create("PersistentVolume", {"name": name}, volume, "Available")
         claim = access | {"volumeName": name, "resources": {"requests": size}}
