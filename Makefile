@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 SCRIPTS = $(shell grep -lsE '^.!.*python' hack/* | grep -v '\.py$$')
 CLUSTER = $(PYTHON) hack/cluster
 
-.PHONY: help demo up down setup lint test test-host test-cluster test-gpu bench crds constraints
+.PHONY: help demo demo-mtp up down setup lint test test-host test-cluster test-gpu bench crds constraints
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -16,6 +16,9 @@ help: ## List the targets
 
 demo: ## Serve a real answer from a real cluster, then clean up
 	@$(PYTHON) hack/demo
+
+demo-mtp: ## The same with MTP drafts, after fitting a head once
+	@$(PYTHON) hack/demo --mtp
 
 up: ## Start the cluster with this checkout installed, or bring it up to date
 	@$(CLUSTER) install
@@ -44,10 +47,8 @@ test-cluster: setup ## Run the tests that need the cluster
 test-gpu: setup ## Run the tests that need a GPU
 	"$(BIN)/pytest" tests/gpu
 
-bench: setup ## Run the benchmarks
-	"$(BIN)/python" -m benchmarks.transfer
-	"$(BIN)/python" -m benchmarks.attach
-	$(CLUSTER) with python -m benchmarks.readiness
+bench: setup ## Run the benchmarks, or those named in ONLY="..."
+	@$(PYTHON) hack/bench $(ONLY)
 
 crds: setup ## Regenerate the CRD from the models
 	"$(BIN)/python" hack/generate-crds

@@ -10,6 +10,8 @@ spec:
   cache:
     dtype: block_wise_fp8
     size: 256Mi
+  router:
+    minHandoffChars: 0 # send even the shortest prompt through prefill
   prefill:
     replicas: 1
     gpus: 0

@@ -23,7 +23,6 @@ from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.checkpoint.shapes import MTP_PREFIX, mtp_shapes
 from pdserve_runtime.contract import CacheSettings
 from pdserve_runtime.engine.layers import StoredWeights
-from pdserve_runtime.engine.linear import Linear
 from pdserve_runtime.engine.messages import Sampling
 from pdserve_runtime.engine.network import MtpHead, pick_rows
 from pdserve_runtime.engine.rope import Rotation
@@ -36,7 +35,7 @@ from pdserve_runtime.server.tokenizer import ModelTokenizer
 
 LENGTH, QUESTION_TOKENS = 160, 24
 WRITERS, BATCH = 64, 8
-WRITING_SHARE = 0.45  # of the time; the rest is training
+WRITING_SHARE = 0.55  # of the time; the rest is training
 COMMON_TOKENS = 8192  # the loss leaves out the others, which makes a step several times cheaper
 LEARNING_RATE = 2e-3
 _OPENERS = """What is, What are, How do, How can I, Why do, Why is, Who was, When did, Where, Which,
@@ -103,7 +102,8 @@ class Fitter:
 
     def train(self, chats: list[Chat], deadline: float) -> None:
         counts = np.bincount([t for c in chats for t in c.tokens], minlength=self.shape.vocab_size)
-        output = Linear(self.network.head.look_up(np.argsort(-counts)[:COMMON_TOKENS].tolist()))
+        common = self.network.head.look_up(np.argsort(-counts)[:COMMON_TOKENS].tolist())
+        output = partial(paddle.matmul, y=common, transpose_y=True)
         clip = paddle.nn.ClipGradByGlobalNorm(1.0)
         optimizer = paddle.optimizer.AdamW(
             0.0, beta2=0.95, parameters=list(self.weights.values()), grad_clip=clip
@@ -118,9 +118,12 @@ class Fitter:
             near = self.rng.integers(len(chats)) + self.rng.integers(-4 * BATCH, 4 * BATCH, BATCH)
             with paddle.enable_grad():
                 guess, truth = self.predict([chats[index % len(chats)] for index in near])
-                # The model's own distribution, sharpened: a draft must match its first choice.
-                wanted = functional.softmax(output(truth) * 2)
-                loss = -(functional.log_softmax(output(guess)) * wanted).sum(-1).mean()
+                # Cross-entropy against the model's own distribution, sharpened since a draft must
+                # match its first choice. Its gradient is written out: log_softmax is 100x slower.
+                error = functional.softmax(output(guess.detach())) - functional.softmax(
+                    output(truth * 2)
+                )
+                loss = (guess * (error @ common)).sum(-1).mean()
                 (loss + functional.smooth_l1_loss(guess, truth)).backward()
             optimizer.set_lr(LEARNING_RATE * min(step / 30, 1) * max(left, 0))
             optimizer.step()
@@ -182,7 +185,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("hack/fit-mtp", description=__doc__)
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("--out", type=Path, required=True, help="the folder to write the head to")
-    parser.add_argument("--minutes", type=float, default=20, help="to write and train for")
+    parser.add_argument("--minutes", type=float, default=24, help="to write and train for")
     args = parser.parse_args()
     file = args.out / "model.safetensors"
     if file.exists():

@@ -17,3 +17,4 @@ LOGS = CACHE / "logs"  # outlives the cluster, for the post-mortem
 KUBECONFIG = STATE / "kubeconfig"
 SHARED = CACHE / "shared"  # the node sees it at the same path
 MODEL_CACHE = SHARED / "model-cache"
+MTP_HEAD = SHARED / "mtp-head"

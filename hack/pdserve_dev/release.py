@@ -4,6 +4,7 @@ import json
 import string
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 from pdserve_dev import commands, paths, weights
 from pdserve_dev.cluster import Cluster
@@ -22,7 +23,7 @@ def install(cluster: Cluster) -> None:
     image_ids = cluster.load_images()
     weights.download()
     with step("Installing the chart"):
-        _create_model_cache_claim(cluster)
+        create_claim(cluster, paths.MODEL_CACHE)
         try:
             _install_chart(cluster, image_ids["operator"])
         except ToolError:
@@ -41,9 +42,10 @@ def describe_pods(cluster: Cluster, namespace_flag: str) -> None:
                 print(log, file=sys.stderr)
 
 
-def _create_model_cache_claim(cluster: Cluster) -> None:
-    template = string.Template((paths.HACK / "model-cache.yaml").read_text())
-    manifest = template.substitute(path=json.dumps(str(paths.MODEL_CACHE)))
+def create_claim(cluster: Cluster, folder: Path) -> None:
+    """A claim in `default`, named after a folder that the node can see."""
+    template = string.Template((paths.HACK / "shared-claim.yaml").read_text())
+    manifest = template.substitute(name=folder.name, path=json.dumps(str(folder)))
     cluster.kubectl("apply", "--filename=-", stdin=manifest)
 
 

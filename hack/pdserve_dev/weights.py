@@ -1,21 +1,32 @@
-"""The quickstart's model, in the Hugging Face cache that model pods mount."""
+"""The examples' model and its MTP head, in folders that model pods mount."""
 
 import os
 import stat
+import sys
 from pathlib import Path
 
-from pdserve_dev import caching, paths
+from pdserve_dev import caching, commands, paths
 from pdserve_dev.errors import ToolError
 from pdserve_dev.progress import step
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _FILES = ["*.json", "*.safetensors", "*.jinja"]
+_FIT_MINUTES = 24
 
 
 def download() -> None:
     """Pods have no outside network, so the host downloads for them."""
     caching.once(paths.MODEL_CACHE / ".stamp", (MODEL, _FILES), _download)
+
+
+def fit_mtp_head() -> None:
+    if not (paths.MTP_HEAD / "model.safetensors").exists():
+        with step(f"Fitting an MTP head into {paths.MTP_HEAD}, once, for {_FIT_MINUTES} minutes"):
+            command: commands.Command = [sys.executable, paths.HACK / "fit-mtp", MODEL]
+            options = [f"--out={paths.MTP_HEAD}", f"--minutes={_FIT_MINUTES}"]
+            commands.show([*command, *options], seconds=(_FIT_MINUTES + 30) * 60)
+    make_mountable(paths.MTP_HEAD)
 
 
 def make_mountable(root: Path) -> None:

@@ -30,7 +30,7 @@ def test_nothing_attaches_or_is_ready_until_the_last_stage_ends(tiny_model, cach
     pod = keep(ModelPod(tiny_model, env=holding(*STAGES), **cache_kind))
     for words in STAGES.values():
         stage = f"owner: {words}; engine: waiting for the cache"
-        pod.wait_status(lambda status, stage=stage: status.stage == stage, stage)
+        pod.wait_status(lambda status, stage=stage: status.cache or status.stage == stage, stage)
         with pytest.raises(FatalError, match="CacheNotReady"):
             attach(pod.attach_socket(), timeout=0.1)
         status = pod.status()

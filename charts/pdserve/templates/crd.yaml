@@ -75,6 +75,11 @@ spec:
             - model
             type: object
             x-kubernetes-validations:
+            - fieldPath: .model.name
+              message: must be /models or a path under it, where model.volume is mounted, unless speculative.model
+                is
+              rule: '!has(self.model.volume) || (self.model.name + ''/'').startsWith(''/models/'') ||
+                (has(self.speculative) && has(self.speculative.model) && (self.speculative.model + ''/'').startsWith(''/models/''))'
             - fieldPath: .prefill.gpus
               message: the builtin engine uses at most 1 GPU per pod
               rule: self.engine != 'builtin' || self.prefill.gpus <= 1
@@ -93,9 +98,6 @@ spec:
                 - fieldPath: .revision
                   message: a revision applies to a Hub id, but model.name is a path
                   rule: '!has(self.revision) || !self.name.startsWith(''/'')'
-                - fieldPath: .name
-                  message: must be /models or a path under it, where model.volume is mounted
-                  rule: '!has(self.volume) || (self.name + ''/'').startsWith(''/models/'')'
                 description: The weights to serve.
                 properties:
                   name:
@@ -339,6 +341,35 @@ spec:
                     x-kubernetes-int-or-string: true
                     description: Bytes per pod, such as 8Gi; by default what the weights and activations
                       leave free.
+              speculative:
+                required:
+                - method
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .model
+                  message: only the method mtp reads weights
+                  rule: '!has(self.model) || self.method == ''mtp'''
+                description: Speculative decoding, which changes speed but not output. Off by default.
+                properties:
+                  method:
+                    description: 'Where drafts come from: a multi-token prediction layer, or repeats in
+                      the text.'
+                    enum:
+                    - mtp
+                    - ngram
+                    type: string
+                  model:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: A Hub id or an absolute path with the MTP weights; by default the model's
+                      own.
+                  tokens:
+                    default: 1
+                    description: Drafts per step.
+                    maximum: 4
+                    minimum: 1
+                    type: integer
               transfer:
                 type: object
                 default: {}
@@ -412,6 +443,12 @@ spec:
                           `router` in a router.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
+                  minHandoffChars:
+                    default: 64
+                    description: A shorter prompt goes straight to a decode pod. 0 sends every prompt
+                      through prefill.
+                    minimum: 0
+                    type: integer
                   service:
                     type: object
                     default: {}

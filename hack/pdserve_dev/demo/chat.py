@@ -4,7 +4,8 @@ import json
 
 from pdserve_dev import paths, weights
 
-MANIFEST = paths.REPO / "examples/quickstart.yaml"
+QUICKSTART = paths.REPO / "examples/quickstart.yaml"
+WITH_MTP = paths.REPO / "examples/mtp-fp8.yaml"
 ROUTE = "/v1/chat/completions"
 
 _QUESTION = "In one sentence, what is the capital of France known for?"

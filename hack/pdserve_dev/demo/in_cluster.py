@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 from typing import Any
 
 from pdserve_dev import paths, release
@@ -20,12 +21,12 @@ _START_SECONDS = 600
 _Object = dict[str, Any]
 
 
-def run(cluster: Cluster) -> None:
+def run(cluster: Cluster, manifest: Path) -> None:
     resource = f"pddeployment/{_NAME}"
     existed = cluster.kubectl("get", resource, "--ignore-not-found")
     try:
-        with step(f"Applying {chat.MANIFEST.relative_to(paths.REPO)}, and following its pods"):
-            cluster.kubectl("apply", f"--filename={chat.MANIFEST}")
+        with step(f"Applying {manifest.relative_to(paths.REPO)}, and following its pods"):
+            cluster.kubectl("apply", f"--filename={manifest}")
             _follow_start(cluster)
         print(f"\n{cluster.kubectl('get', resource)}", flush=True)
         _ask(cluster)
@@ -92,6 +93,8 @@ def _ask(cluster: Cluster) -> None:
                 f"({(now.bytes_pulled - then.bytes_pulled) / 1000:.0f} kB), "
                 f"generated {now.generated_tokens - then.generated_tokens}"
             )
+        if proposed := now.drafts_proposed - then.drafts_proposed:
+            print(f"Drafts accepted: {now.drafts_accepted - then.drafts_accepted} of {proposed}")
     print(flush=True)
     if not pulled:
         raise ToolError("the decode pod computed the prompt itself, instead of pulling its KV")

@@ -17,7 +17,7 @@ def run() -> None:
     virtualenv.install("cpu")
     port = _free_port()
     url = f"http://127.0.0.1:{port}"
-    command: commands.Command = [paths.VENV_BIN / "pdserve", "local", chat.MANIFEST]
+    command: commands.Command = [paths.VENV_BIN / "pdserve", "local", chat.QUICKSTART]
     with commands.started([*command, f"--port={port}"]) as server:
 
         def ready() -> bool:

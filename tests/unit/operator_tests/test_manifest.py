@@ -33,7 +33,7 @@ SAME_MEANING = {
     "documents": f"---\nkind: Namespace\n---\n{TEXT}---\n",
     "list": yaml.safe_dump({"kind": "List", "items": [PARSED]}),
     "exported": TEXT.replace("name: chat", "name: chat\n  uid: u") + "status: {conditions: []}\n",
-    "empty-section": TEXT + "  router:\n",
+    "empty-section": TEXT + "  transfer:\n",
     "anchor": TEXT.replace("prefill:", "prefill: &role").partition("  decode:")[0]
     + "  decode: {<<: *role, replicas: 1}\n",
 }

@@ -1,0 +1,23 @@
+# A folder of the host's, for weights. Pods mount a claim, since the `restricted` Pod Security
+# level forbids a hostPath volume of their own. hack/pdserve_dev/release.py fills it in.
+apiVersion: v1
+kind: PersistentVolume
+metadata: {name: $name}
+spec:
+  storageClassName: ""
+  claimRef: {name: $name, namespace: default}
+  capacity: {storage: 10Gi}
+  accessModes: [ReadWriteMany]
+  hostPath:
+    path: $path
+    type: Directory
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: $name, namespace: default}
+spec:
+  storageClassName: ""
+  volumeName: $name
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 10Gi}

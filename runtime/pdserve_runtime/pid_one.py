@@ -1,0 +1,11 @@
+"""Starts a container's first process."""
+
+import importlib
+import signal
+import sys
+
+
+def run(module: str) -> None:
+    # PID 1 ignores a signal that has no handler, and the imports take a second.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    importlib.import_module(module).main()
