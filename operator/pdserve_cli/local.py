@@ -23,7 +23,7 @@ from pdserve_runtime.contract import (
     SUPERVISOR_COMMAND,
     StaticDiscovery,
 )
-from pdserve_runtime.launch import die_with_parent
+from pdserve_runtime.libc import die_with_parent
 
 HOST = "127.0.0.1"
 _STOP_SECONDS = 15

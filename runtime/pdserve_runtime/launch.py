@@ -1,9 +1,7 @@
 """How the supervisor starts a child process, and what every child says back."""
 
-import ctypes
 import logging
 import os
-import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -18,10 +16,10 @@ from pdserve_runtime.channel import Message, frame
 from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.contract import PodConfig
 from pdserve_runtime.errors import FatalError
+from pdserve_runtime.libc import die_with_parent
 from pdserve_runtime.options import Options
 
 LAUNCH_ENV = "PDSERVE_LAUNCH"
-_PR_SET_PDEATHSIG = 1
 
 
 class Launch(BaseModel, frozen=True):
@@ -52,11 +50,6 @@ class Crash(Message, frozen=True):
     """An error that nobody expected. Unlike a fatal one, a restart may get past it."""
 
     message: str
-
-
-def die_with_parent() -> None:
-    """An orphan would hold its ports and its memory for ever."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def run_child(name: str, main: Callable[[Launch, socket.socket], None]) -> None:

@@ -19,7 +19,7 @@ from pdserve_runtime.contract import (
     RouterConfig,
     StaticDiscovery,
 )
-from pdserve_runtime.launch import die_with_parent
+from pdserve_runtime.libc import die_with_parent
 from tests.support.waiting import wait_for
 
 HOST = "127.0.0.1"

@@ -19,6 +19,7 @@ from pdserve_runtime.channel import AsyncChannel, frame
 from pdserve_runtime.contract import POD_IP_ENV
 from pdserve_runtime.errors import ungrouped
 from pdserve_runtime.launch import Launch, Stage
+from pdserve_runtime.libc import reuse_large_buffers
 from pdserve_runtime.transfer.leases import Leases
 from pdserve_runtime.transfer.pull import Puller
 from pdserve_runtime.transfer.source import TRANSPORT, Source
@@ -32,6 +33,7 @@ def report(supervisor: socket.socket, stage: str) -> None:
 
 def main(launch: Launch, supervisor: socket.socket) -> None:
     config, options = launch.config, launch.options
+    reuse_large_buffers()
     with ExitStack() as stack:
         report(supervisor, "started")
         # Consumers queue on this socket. Nothing accepts them until the cache is whole.

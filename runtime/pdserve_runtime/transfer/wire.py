@@ -10,7 +10,7 @@ from pdserve_runtime.cache.layout import CacheTensor, Layout
 from pdserve_runtime.channel import Message
 
 # Large enough to hide the cost of a message, small enough to stay in cache between its copies.
-MESSAGE_BYTES = 512 << 10
+MESSAGE_BYTES = 1024 << 10
 MAX_HEADER_BYTES = 4096
 
 Index = Annotated[int, msgspec.Meta(ge=0)]
