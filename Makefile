@@ -39,7 +39,7 @@ lint: setup ## Check style, types, import rules and the chart
 	"$(BIN)/helm" lint --strict charts/pdserve --values hack/dev-values.yaml
 
 test-host: setup ## Run the tests that need no cluster
-	"$(BIN)/pytest" tests/unit tests/runtime tests/gpu
+	"$(BIN)/pytest" --numprocesses=auto --maxprocesses=4 --dist=loadfile tests/unit tests/runtime tests/gpu
 
 test-cluster: setup ## Run the tests that need the cluster
 	$(CLUSTER) with pytest tests/cluster

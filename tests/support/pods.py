@@ -1,5 +1,6 @@
 """Real supervisors and routers on loopback."""
 
+import itertools
 import json
 import os
 import socket
@@ -25,16 +26,17 @@ from tests.support.waiting import wait_for
 HOST = "127.0.0.1"
 MODEL = "tiny"
 HOLDS = Path(__file__).parent / "holds"
-_given_ports = set()
+# Below the range that the kernel hands out, and apart for each pytest worker, so that nothing
+# takes a port between our choosing it and the server's binding it.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports = itertools.cycle(range(12_000 + 1000 * _WORKER, 13_000 + 1000 * _WORKER))
 
 
 def free_port():
-    while True:
-        with socket.create_server((HOST, 0)) as sock:
-            port = sock.getsockname()[1]
-        if port not in _given_ports:
-            _given_ports.add(port)
+    for port in itertools.islice(_ports, 1000):
+        with suppress(OSError), socket.create_server((HOST, port)):
             return port
+    raise OSError("no free port")
 
 
 def pod_config(model, role="decode", *, max_length=None, cache=None, **fields):

@@ -57,13 +57,13 @@ class DecoderLayer:
         def norm(name: str) -> RmsNorm:
             return RmsNorm(weights, f"{prefix}.{name}", epsilon)
 
-        self._by_head = [-1, head_dim]
+        self._head_dim = head_dim
         self._attention_norm = norm("input_layernorm")
         self._mlp_norm = norm("post_attention_layernorm")
         self._head_norms = None
         if f"{prefix}.self_attn.q_norm.weight" in weights:
             self._head_norms = norm("self_attn.q_norm"), norm("self_attn.k_norm")
-        self._query, self._key, self._value, self._output = (
+        *self._qkv, self._output = (
             load_linear(weights, f"{prefix}.self_attn.{name}_proj") for name in "qkvo"
         )
         self._gate, self._up, self._down = (
@@ -72,13 +72,11 @@ class DecoderLayer:
 
     def __call__(self, hidden: Tensor, attend: Attend) -> Tensor:
         normed = self._attention_norm(hidden)
-        queries = _C_ops.reshape_(self._query(normed), self._by_head)
-        keys = _C_ops.reshape_(self._key(normed), self._by_head)
-        values = _C_ops.reshape_(self._value(normed), self._by_head)
+        queries, keys, values = [p.to_rows(p.multiply(normed), self._head_dim) for p in self._qkv]
         if self._head_norms:
             queries, keys = self._head_norms[0](queries), self._head_norms[1](keys)
         hidden = _C_ops.add(hidden, self._output(attend(queries, keys, values)))
 
         normed = self._mlp_norm(hidden)
-        inner = _C_ops.multiply(_C_ops.silu(self._gate(normed)), self._up(normed))
-        return _C_ops.add(hidden, self._down(inner))
+        inner = _C_ops.multiply(_C_ops.silu(self._gate.multiply(normed)), self._up.multiply(normed))
+        return _C_ops.add(hidden, self._down(self._up.to_rows(inner, self._up.outputs)))

@@ -13,27 +13,31 @@ _PANEL = 16
 
 class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self._outputs, self._inputs = weight.shape
+        self.outputs, self._inputs = weight.shape
         self._bias = bias
         frozen_on_cpu = weight.place.is_cpu_place() and weight.stop_gradient
-        self._panels = (
-            self._outputs // _PANEL if frozen_on_cpu and not self._outputs % _PANEL else 0
-        )
+        self._panels = self.outputs // _PANEL if frozen_on_cpu and not self.outputs % _PANEL else 0
         if self._panels:
             # numpy's transpose is several times faster than Paddle's.
             panels = np.from_dlpack(weight).reshape(-1, _PANEL, self._inputs).swapaxes(1, 2)
             weight = paddle.from_dlpack(np.ascontiguousarray(panels))
+            self._bias = None if bias is None else bias.reshape([self._panels, 1, _PANEL])
         self._weight = weight
 
     def __call__(self, rows: Tensor) -> Tensor:
+        return self.to_rows(self.multiply(rows), self.outputs)
+
+    def multiply(self, rows: Tensor) -> Tensor:
+        """The product in storage order, which will do for elementwise work."""
         out = _C_ops.matmul(rows, self._weight, False, not self._panels)
-        if self._panels:
-            count = rows.shape[0]
-            if count > 1:
-                pieces = _C_ops.reshape_(out, [-1, _PANEL])
-                out = _C_ops.gather(pieces, _by_row(self._panels, count), 0)
-            out = _C_ops.reshape_(out, [count, self._outputs])
         return out if self._bias is None else _C_ops.add(out, self._bias)
+
+    def to_rows(self, product: Tensor, width: int) -> Tensor:
+        """In the order of token, then output, as rows of `width`."""
+        if self._panels and (count := product.shape[1]) > 1:
+            pieces = _C_ops.reshape_(product, [-1, _PANEL])
+            product = _C_ops.gather(pieces, _by_row(self._panels, count), 0)
+        return _C_ops.reshape_(product, [-1, width])
 
     def look_up(self, outputs: list[int]) -> Tensor:
         """Rows of the original matrix, which makes it an embedding too."""
