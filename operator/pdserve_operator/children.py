@@ -42,8 +42,8 @@ class Children:
         self._parent = parent
         self._applied = applied
 
-    async def apply_all(self, desired: Sequence[Object], known: Sequence[Object]) -> None:
-        """`known` holds the live children that the caller has read already."""
+    async def apply_all(self, desired: Sequence[Object], known: Sequence[Object]) -> list[Object]:
+        """Returns the live children. `known` holds those that the caller has read already."""
         by_title = {_title(obj): obj for obj in known}
         live = await asyncio.gather(*(self._read(obj, by_title) for obj in desired))
         # Check every name before the first write, or the router might be bound to another's Role.
@@ -53,8 +53,7 @@ class Children:
                 raise Blocked("NameConflict", message)
         for title in self._applied.keys() - map(_title, desired):
             del self._applied[title]
-        for wanted, found in zip(desired, live, strict=True):
-            await self._apply(wanted, found)
+        return [await self._apply(*pair) for pair in zip(desired, live, strict=True)]
 
     async def scale(self, replica_set: Object, replicas: int) -> None:
         await self._kube.set_field(replica_set, "/spec/replicas", replicas, "scale")
@@ -68,11 +67,11 @@ class Children:
         address = obj["kind"], obj["metadata"]["namespace"], name_of(obj)
         return known.get(_title(obj)) or await self._kube.get(*address)
 
-    async def _apply(self, desired: Object, live: Object | None) -> None:
+    async def _apply(self, desired: Object, live: Object | None) -> Object:
         title, wanted = _title(desired), digest(desired)
         last = self._applied.get(title)
         if live and (is_terminating(live) or last == (wanted, _content(live))):
-            return
+            return live
         try:
             result = await self._write(desired, live)
         except ApiError as error:
@@ -84,6 +83,7 @@ class Children:
             await self._record("Created", title)
         elif _content(result) != _content(live):
             await self._record("Repaired" if last and last[0] == wanted else "Updated", title)
+        return result
 
     async def _write(self, desired: Object, live: Object | None) -> Object:
         owner = {
@@ -100,6 +100,9 @@ class Children:
             field = _EXCLUSIVE_FIELDS.get(desired["kind"])
             if field and _edited_by_others(live, field):
                 await self._kube.set_field(live, f"/spec/{field}", desired["spec"][field])
+        else:
+            # No object has this version, so the apply can create one but never take one over.
+            metadata["resourceVersion"] = "1"
         return await self._kube.apply(desired | {"metadata": metadata})
 
     async def _record(self, reason: str, message: str) -> None:

@@ -1,22 +1,37 @@
 """A deployment's live ReplicaSets and their pods, as the planner and the status see them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 
 from pdserve_operator.api.names import POD_ROLES, REVISION_LABEL, ROLE_LABEL, PodRole
 from pdserve_operator.objects import (
     Object,
     condition_of,
     controller_uid,
+    created_at,
     is_terminating,
     name_of,
     uid_of,
 )
 from pdserve_operator.plan import SetState
 
+_RECOVERY_TIME = timedelta(minutes=5)
+_FIRST_STATUS_LAG = timedelta(seconds=2)  # a new pod's conditions are dated about when it starts
+
 
 def is_ready(pod: Object) -> bool:
     return not is_terminating(pod) and condition_of(pod, "Ready").get("status") == "True"
+
+
+def is_recovering(pod: Object, now: datetime) -> bool:
+    """It was Ready until a moment ago, as during an engine restart."""
+    changed = condition_of(pod, "Ready").get("lastTransitionTime")
+    started = pod["status"].get("startTime")
+    if is_ready(pod) or not (changed and started):
+        return False
+    since = datetime.fromisoformat(changed)
+    return since > max(datetime.fromisoformat(started) + _FIRST_STATUS_LAG, now - _RECOVERY_TIME)
 
 
 def unschedulable_message(pod: Object) -> str | None:
@@ -28,6 +43,7 @@ def unschedulable_message(pod: Object) -> str | None:
 class PodSet:
     replica_set: Object
     pods: list[Object]  # terminating ones included, since they still hold their GPUs
+    failed: list[Object] = field(default_factory=list)  # evicted, or refused by their node
 
     @property
     def name(self) -> str:
@@ -52,15 +68,16 @@ class PodSet:
         failure = condition_of(self.replica_set, "ReplicaFailure")
         return failure.get("message", "") if failure.get("status") == "True" else None
 
-    def state(self) -> SetState:
+    def state(self, now: datetime) -> SetState:
         return SetState(
             name=self.name,
             role=self.role,
             revision=self.replica_set["metadata"]["labels"].get(REVISION_LABEL, ""),
             replicas=self.replica_set["spec"]["replicas"],
             ready=self.ready,
+            recovering=sum(is_recovering(pod, now) for pod in self.active),
             needs_room="exceeded quota" in (self.create_failure or "")
-            or any(unschedulable_message(pod) is not None for pod in self.active),
+            or any("Insufficient" in (unschedulable_message(pod) or "") for pod in self.active),
         )
 
 
@@ -68,9 +85,14 @@ def pod_sets(owner_uid: str, replica_sets: Iterable[Object], pods: list[Object])
     """The sets that the deployment owns, oldest first. Labels alone prove nothing."""
     unfinished = [p for p in pods if p["status"].get("phase") not in ("Failed", "Succeeded")]
     unfinished.sort(key=name_of)
+    failed = [p for p in pods if p["status"].get("phase") == "Failed" and not is_terminating(p)]
+
+    def owned(candidates: list[Object], replica_set: Object) -> list[Object]:
+        return [pod for pod in candidates if controller_uid(pod) == uid_of(replica_set)]
+
     return [
-        PodSet(found, [pod for pod in unfinished if controller_uid(pod) == uid_of(found)])
-        for found in sorted(replica_sets, key=lambda s: s["metadata"]["creationTimestamp"])
+        PodSet(found, owned(unfinished, found), owned(failed, found))
+        for found in sorted(replica_sets, key=created_at)
         if controller_uid(found) == owner_uid
         and found["spec"]["selector"].get("matchLabels", {}).get(ROLE_LABEL) in POD_ROLES
     ]

@@ -44,3 +44,8 @@ def digest(value: object, length: int = 10) -> str:
     """A hash that ignores key order. Names and labels hold it, so it must never change."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()[:length]
+
+
+def created_at(obj: Object) -> str:
+    """In a form that sorts by time."""
+    return str(obj["metadata"]["creationTimestamp"])

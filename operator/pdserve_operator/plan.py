@@ -20,7 +20,8 @@ class SetState:
     revision: str
     replicas: int = 0
     ready: int = 0
-    needs_room: bool = False  # it has a pod that no node, or no quota, can take
+    recovering: int = 0  # not Ready, but they were a moment ago
+    needs_room: bool = False  # it has a pod for which no node, or no quota, has enough left
 
 
 def plan(
@@ -34,7 +35,7 @@ def plan(
     if _router_must_wait(wanted, current, old):
         replicas[current["router"].name] = min(current["router"].replicas, wanted["router"])
 
-    needs_room = any(state.needs_room for state in current.values())
+    needs_room = any(current[role].needs_room for role in MODEL_ROLES)
     # Old pods pair only with each other, so they stay until the new ones can pair too,
     # unless the missing role is waiting for the room that they hold.
     can_take_over = needs_room or all(current[r].ready or not wanted[r] for r in MODEL_ROLES)
@@ -43,7 +44,7 @@ def plan(
         if role == "router" and not wanted["decode"]:
             lacking = 0  # with nothing behind it, no router turns Ready
         olds = [other for other in old if other.role == role]
-        replicas |= _share(max(lacking, 0), olds, ready_only=needs_room)
+        replicas |= _share(max(lacking, 0), olds, make_room=needs_room and role != "router")
     return replicas
 
 
@@ -56,14 +57,16 @@ def _router_must_wait(
     return replaces_one and wanted["decode"] > 0 and current["decode"].ready == 0
 
 
-def _share(budget: int, sets: Sequence[SetState], *, ready_only: bool) -> dict[str, int]:
+def _share(budget: int, sets: Sequence[SetState], *, make_room: bool) -> dict[str, int]:
     """Spend the budget on Ready pods first, then on those that may yet recover."""
     kept = {}
     for state in sets:
         kept[state.name] = min(state.ready, state.replicas, budget)
         budget -= kept[state.name]
-    for state in [] if ready_only else sets:
+    for state in sets:
         more = min(state.replicas - kept[state.name], budget)
+        if make_room:
+            more = min(more, state.recovering)
         kept[state.name] += more
         budget -= more
     return kept

@@ -1,6 +1,7 @@
 """One pass over one PDDeployment: read, render, plan, apply, report."""
 
 import asyncio
+from datetime import UTC, datetime
 
 from pydantic import ValidationError
 
@@ -10,7 +11,15 @@ from pdserve_operator.api.names import DEPLOYMENT_LABEL, KIND, POD_ROLES, PodRol
 from pdserve_operator.children import Applied, Blocked, Children
 from pdserve_operator.fleet import PodSet, pod_sets
 from pdserve_operator.kube import Kube, timestamp
-from pdserve_operator.objects import Key, Object, condition_of, is_terminating, name_of, uid_of
+from pdserve_operator.objects import (
+    Key,
+    Object,
+    condition_of,
+    created_at,
+    is_terminating,
+    name_of,
+    uid_of,
+)
 from pdserve_operator.plan import SetState, plan
 from pdserve_operator.readiness import GateKeeper
 from pdserve_operator.status import Finding, Target, build_status
@@ -101,7 +110,8 @@ async def _converge(
     desired: dict[PodRole, Object],
     sets: list[PodSet],
 ) -> None:
-    observed = {pod_set.name: pod_set.state() for pod_set in sets}
+    now = datetime.now(UTC)
+    observed = {pod_set.name: pod_set.state(now) for pod_set in sets}
     current = {
         role: observed.get(name_of(obj))
         or SetState(name=name_of(obj), role=role, revision=target.revision or "")
@@ -112,7 +122,12 @@ async def _converge(
 
     for obj in desired.values():
         obj["spec"]["replicas"] = replicas[name_of(obj)]
-    await children.apply_all([*supporting, *desired.values()], [s.replica_set for s in sets])
+    live = await children.apply_all([*supporting, *desired.values()], [s.replica_set for s in sets])
+    (account,) = (obj for obj in live if obj["kind"] == "ServiceAccount")
+    (routers,) = (obj for obj in live if name_of(obj) == name_of(desired["router"]))
+    if created_at(routers) < created_at(account) and not is_terminating(routers):
+        # Its pods' tokens died with the account that this one replaces. The next pass renews them.
+        await children.delete(routers)
     for pod_set in old:
         if replicas[pod_set.name] != observed[pod_set.name].replicas:
             await children.scale(pod_set.replica_set, replicas[pod_set.name])

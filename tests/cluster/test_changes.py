@@ -30,7 +30,7 @@ def test_a_bad_edit_takes_nothing_down_and_the_next_takes_effect(space):
     assert revision != first_revision
     assert [p["metadata"]["labels"]["pdserve.dev/revision"] for p in space.pods()] == [revision] * 3
     assert len(space.children("replicasets")) == 3
-    assert space.complete() != first_answer
+    assert space.complete_from_a_pull() != first_answer
 
 
 @contextmanager

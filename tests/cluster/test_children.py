@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from pdserve_operator.objects import name_of, uid_of
+from pdserve_operator.objects import created_at, name_of, uid_of
 from tests.cluster.cluster import wait_for
 from tests.cluster.workspace import CHILD_KINDS, new_workspace, tiny_manifest
 
@@ -53,12 +53,19 @@ def test_an_edited_child_is_repaired(idle, plural, operation, path, value):
     wait_for("an event", lambda: "Repaired" in idle.event_reasons())
 
 
+def settled(space, plural):
+    """The children, unless the routers are still to be renewed for a new ServiceAccount."""
+    (account,), routers = space.children("serviceaccounts"), space.children("replicasets", "router")
+    return routers and created_at(routers[0]) >= created_at(account) and space.children(plural)
+
+
 @pytest.mark.parametrize("plural", CHILD_KINDS)
 def test_a_deleted_child_comes_back(idle, plural):
-    before = idle.children(plural)
+    before = wait_for("no repair under way", lambda: settled(idle, plural))
     idle.kubectl("delete", plural, *map(name_of, before), "--wait=false")
-    wait_for("new ones", lambda: len(idle.children(plural)) == len(before), 20)
-    after = idle.children(plural)
+    after = wait_for(
+        "new ones", lambda: len(now := idle.children(plural)) == len(before) and now, 20
+    )
     assert list(map(name_of, after)) == list(map(name_of, before))
     assert not set(map(uid_of, after)) & set(map(uid_of, before))
 
@@ -113,13 +120,17 @@ def api_requests(cluster):
 def writes_during_reconciles(space, passes):
     """Each change to a pod's annotations causes a reconcile, which reads the RoleBinding."""
     ours = {f"{plural}/" for plural in CHILD_KINDS}
-    ours |= {"pddeployments/status", "replicasets/scale", "pods/status"}
-    start = api_requests(space.cluster)
+    ours |= {
+        "pddeployments/status",
+        "replicasets/scale",
+    }  # not pods/status, which kubelets write too
+    start, statuses = api_requests(space.cluster), [pod["status"] for pod in space.pods()]
     assert start["APPLY", "replicasets/"] and start["PATCH", "pddeployments/status"]
     for index in range(passes):
         reads = api_requests(space.cluster)["GET", "rolebindings/"]
         space.kubectl("annotate", "--overwrite", "pod", name_of(space.pods()[0]), f"nudge={index}")
         wait_for("a pass", lambda n=reads: api_requests(space.cluster)["GET", "rolebindings/"] > n)
+    assert [pod["status"] for pod in space.pods()] == statuses
     made = api_requests(space.cluster) - start
     return {k for k in made if k[0] in ("APPLY", "PATCH", "POST", "PUT") and k[1] in ours}
 

@@ -89,6 +89,16 @@ def test_the_probe_covers_a_stale_gate_while_the_operator_is_down(cluster, space
     assert release(space, held_decode) != first
 
 
+def test_the_gate_alone_holds_a_pod_back_while_the_operator_is_down(cluster, space, held_decode):
+    with cluster.operator_stopped():
+        space.signal(held_decode, OWNER, "SIGUSR1")
+        pod = space.wait_pod(
+            "decode", "its probe", lambda p: condition_of(p, "ContainersReady")["status"] == "True"
+        )
+        assert not is_ready(pod) and not space.ready_endpoints()
+    wait_for("a ready endpoint", space.ready_endpoints)
+
+
 def test_killing_the_engine_recovers_with_no_container_restart(space):
     space.apply(tiny_manifest())
     space.wait_serving()
@@ -106,7 +116,7 @@ def test_killing_the_engine_recovers_with_no_container_restart(space):
     request = {"model": SERVED_NAME, "prompt": "a", "max_tokens": 1}
     wait_for("the router to use it again", lambda: space.post("/v1/completions", request).ok)
     space.wait_serving()
-    assert space.complete() == expected
+    assert space.complete_from_a_pull() == expected
     after = space.get("pods", name_of(pod))
     assert restarts(after) == 0
     assert gate(after) == gate(pod)

@@ -3,6 +3,7 @@
 import pytest
 import yaml
 
+from pdserve_operator.fleet import is_ready
 from pdserve_operator.objects import condition_of, name_of
 from tests.cluster.cluster import wait_for
 from tests.cluster.workspace import Workspace, tiny_manifest
@@ -75,3 +76,11 @@ def test_the_router_follows_endpoint_slices(space):
     (same,) = space.pods("router")
     assert name_of(same) == name_of(router)
     assert same["status"]["containerStatuses"][0]["restartCount"] == 0
+
+    # The router's token dies with its account, and it would see no change from then on.
+    space.kubectl("delete", "serviceaccount/chat-router", "--wait=false")
+    space.wait_pod(
+        "router", "a new router", lambda p: name_of(p) != name_of(router) and is_ready(p)
+    )
+    space.edit(decode={"replicas": 1})
+    space.wait_serving()

@@ -30,6 +30,7 @@ def tiny_manifest(name="chat", *, model="tiny", **overrides):
         "cache": {"dtype": "block_wise_fp8", "size": "8Mi"},
         "prefill": {"gpus": 0, "maxSequences": 4},
         "decode": {"gpus": 0, "maxSequences": 4},
+        "router": {"minHandoffChars": 0},
     }
     for field, value in overrides.items():
         spec[field] = spec.get(field, {}) | value if isinstance(value, dict) else value
@@ -144,14 +145,25 @@ class Workspace:
         assert answer.status_code == 200, answer.text
         return answer.json()["choices"][0]["text"]
 
+    def complete_from_a_pull(self):
+        (decode,) = self.pods("decode")
+        before = self.pod_status(decode)["counters"]
+        text = self.complete()
+        after = self.pod_status(decode)["counters"]
+        assert (after["pullsDone"], after["pullsFailed"]) == (before["pullsDone"] + 1, 0)
+        return text
+
     def wait_serving(self, seconds=90):
-        """Until every pod is Ready and kube-proxy, which lags a little, leads to the router."""
+        """Until every pod is Ready, kube-proxy leads to the router, and the router knows them."""
         resource = self.wait_reason("Serving", seconds)
         address = self.get("services", self.name)["spec"]["clusterIP"]
 
+        pods = sum(resource["spec"][role]["replicas"] for role in ("prefill", "decode"))
+
         def answers():
             try:
-                return direct_session().get(f"http://{address}:8000/readyz", timeout=2).ok
+                answer = direct_session().get(f"http://{address}:8000/readyz", timeout=2)
+                return answer.text == f"model pods ready: {pods}\n"
             except OSError:
                 return False
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,15 @@ def _describe_gates(pod: _Object) -> str:
 def _ask(cluster: Cluster) -> None:
     say(f"POST {chat.ROUTE} to the Service {_NAME}")
     before = _counters(cluster)
-    url = f"{_API}/services/{_NAME}:{_PORT}/proxy{chat.ROUTE}"
+    service = f"{_API}/services/{_NAME}:{_PORT}/proxy"
+
+    def router_knows_every_pod() -> bool:
+        with suppress(ToolError):  # the Service may lag behind the router's readiness
+            return cluster.kubectl("get", f"--raw={service}/readyz").split()[-1] == str(len(before))
+        return False
+
+    wait_for("the router to know every pod", router_knows_every_pod, seconds=60)
+    url = service + chat.ROUTE
     chat.print_answer(cluster.kubectl("create", f"--raw={url}", "--filename=-", stdin=chat.REQUEST))
     pulled = False
     for name, now in sorted(_counters(cluster).items(), key=lambda item: item[1].pulls_done):

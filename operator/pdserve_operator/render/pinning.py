@@ -3,6 +3,7 @@
 Otherwise an edit to one role, after a chart upgrade, would pair a new runtime with an old one.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ from pydantic.alias_generators import to_camel
 
 from pdserve_operator.api import Defaults, PDDeployment
 from pdserve_operator.api.names import DEFAULTS_ANNOTATION, POD_ROLES, REVISION_LABEL
-from pdserve_operator.objects import Object
+from pdserve_operator.objects import Object, created_at
 from pdserve_operator.render.hashes import revision
 from pdserve_operator.render.replica_sets import replica_set
 
@@ -19,11 +20,14 @@ from pdserve_operator.render.replica_sets import replica_set
 def pinned_defaults(deployment: PDDeployment, live: Iterable[Object], chart: Defaults) -> Defaults:
     """What the current revision's live ReplicaSets record, or the chart's for a new revision."""
     wanted = revision(deployment.spec)
-    for metadata in sorted((s["metadata"] for s in live), key=lambda m: m["creationTimestamp"]):
-        if metadata["labels"].get(REVISION_LABEL) == wanted:
-            recorded = metadata.get("annotations", {}).get(DEFAULTS_ANNOTATION, "")
-            with suppress(ValidationError):  # a damaged record is repaired from a sibling's
-                return Defaults.model_validate_json(recorded)
+    records = Counter(
+        metadata.get("annotations", {}).get(DEFAULTS_ANNOTATION, "")
+        for metadata in (found["metadata"] for found in sorted(live, key=created_at))
+        if metadata["labels"].get(REVISION_LABEL) == wanted
+    )
+    for recorded, _ in records.most_common():  # an edited record is outvoted by its siblings
+        with suppress(ValidationError):
+            return Defaults.model_validate_json(recorded)
     return chart
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pdserve_operator.api.names import CACHE_READY_GATE, GPU_RESOURCE
 from pdserve_operator.fleet import PodSet, is_ready, unschedulable_message
-from pdserve_operator.objects import Object, condition_of, name_of
+from pdserve_operator.objects import Object, condition_of, created_at, name_of
 from pdserve_runtime.contract import Failure
 
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
@@ -24,6 +24,19 @@ def failures(pod_set: PodSet) -> Iterator[Finding]:
     for pod in pod_set.active:
         if not is_ready(pod) and (found := _pod_failure(pod)):
             yield Finding(found.reason, f"{found.message} (pod {name_of(pod)})")
+    if (lost := _unreplaced_loss(pod_set)) is not None:
+        cause = f"{lost['status']['reason']}: {lost['status'].get('message', '')}".strip()
+        yield Finding("PodFailed", f"{cause} (pod {name_of(lost)})")
+
+
+def _unreplaced_loss(pod_set: PodSet) -> Object | None:
+    """The last pod that its node ended, unless one has turned Ready in its place."""
+    explained = [pod for pod in pod_set.failed if pod["status"].get("reason")]
+    if not explained or pod_set.ready >= pod_set.replica_set["spec"]["replicas"]:
+        return None
+    last = max(explained, key=created_at)
+    replaced = any(is_ready(pod) and created_at(pod) > created_at(last) for pod in pod_set.active)
+    return None if replaced else last
 
 
 def waiting_for(pod: Object) -> str:
@@ -62,7 +75,7 @@ def _container_failure(pod: Object, container: Object) -> Finding | None:
 
     # The last exit still counts while the next attempt runs, or a crash loop would flicker.
     ended = container["state"].get("terminated") or container.get("lastState", {}).get("terminated")
-    if not ended:
+    if not ended or _was_ready_in_this_run(pod, container):
         return None
     last_words = ended.get("message", "").strip()
     own_cause = Failure.from_termination_message(last_words)
@@ -74,6 +87,12 @@ def _container_failure(pod: Object, container: Object) -> Finding | None:
     message = f"container {container['name']} exited with code {ended['exitCode']}"
     last_line = last_words.rpartition("\n")[2]
     return Finding("ContainerExited", f"{message}: {last_line}" if last_line else message)
+
+
+def _was_ready_in_this_run(pod: Object, container: Object) -> bool:
+    started = container["state"].get("running", {}).get("startedAt")
+    changed = condition_of(pod, "ContainersReady").get("lastTransitionTime")
+    return bool(started and changed and changed > started)
 
 
 def _memory_limit(pod: Object, container_name: str) -> str:

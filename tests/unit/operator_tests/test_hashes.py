@@ -111,9 +111,10 @@ def test_a_new_revision_takes_the_charts_defaults():
     assert render.pinned_defaults(restarted, live_sets(), NEW_CHART) == NEW_CHART
 
 
-def test_a_damaged_record_is_read_from_a_sibling():
+@pytest.mark.parametrize("damage", ["{", "{}"])
+def test_a_damaged_record_is_read_from_a_sibling(damage):
     sets = live_sets()
-    sets[0]["metadata"]["annotations"][DEFAULTS_ANNOTATION] = "{"
+    sets[0]["metadata"]["annotations"][DEFAULTS_ANNOTATION] = damage
     assert render.pinned_defaults(deployment(), sets, NEW_CHART) == OLD_CHART
 
 

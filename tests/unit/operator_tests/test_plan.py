@@ -123,3 +123,14 @@ def test_pods_that_never_started_give_up_their_gpus_to_the_fix():
     world.change("decode-a", needs_room=True)
     world.step()
     assert not {"prefill-bad", "decode-bad"} & world.replicas().keys()
+
+
+def test_an_edit_with_no_room_spares_an_old_pod_that_is_restarting_its_engine():
+    world = World("a", 1, 1)
+    world.edit("bad", 1, 1)
+    world.step()
+    world.change("decode-bad", needs_room=True)
+    world.change("decode-a", ready=0, recovering=1)
+    world.change("router-a", ready=0)
+    world.step()
+    assert {"prefill-a", "decode-a", "router-a"} <= world.replicas().keys()

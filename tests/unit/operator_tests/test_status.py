@@ -1,7 +1,9 @@
+from datetime import UTC, datetime
+
 import pytest
 
 from pdserve_operator.api.names import POD_ROLES
-from pdserve_operator.fleet import PodSet, pod_sets
+from pdserve_operator.fleet import PodSet, is_recovering, pod_sets
 from pdserve_operator.status import Finding, Target, build_status
 from tests.unit.operator_tests.builders import pod
 
@@ -133,4 +135,39 @@ def test_only_owned_and_unfinished_pods_count():
     sets = [owned(replica_set("decode", n), n, o) for n, o in [("a", "us"), ("b", "others")]]
     pods = [owned(pod(name), name, owner) for name, owner in [("1", "a"), ("2", "b"), ("3", "a")]]
     pods[2]["status"]["phase"] = "Failed"
-    assert pod_sets("us", sets, pods) == [PodSet(sets[0], [pods[0]])]
+    assert pod_sets("us", sets, pods) == [PodSet(sets[0], [pods[0]], [pods[2]])]
+
+
+def at(minute):
+    return f"2026-01-01T00:{minute:02}:00Z"
+
+
+@pytest.mark.parametrize(("unready_since", "recovering"), [(0, False), (10, False), (29, True)])
+def test_only_a_pod_that_was_ready_a_moment_ago_is_recovering(unready_since, recovering):
+    late = pod()
+    late["status"]["startTime"] = at(0)
+    late["status"]["conditions"][0]["lastTransitionTime"] = at(unready_since)
+    assert is_recovering(late, datetime(2026, 1, 1, 0, 30, tzinfo=UTC)) == recovering
+
+
+@pytest.mark.parametrize(("unready_since", "reason"), [(4, "OOMKilled"), (9, "Starting")])
+def test_an_exit_stops_counting_once_the_next_run_has_been_ready(unready_since, reason):
+    container = {
+        "state": {"running": {"startedAt": at(5)}},
+        "lastState": {"terminated": {"reason": "OOMKilled", "exitCode": 137}},
+    }
+    condition = {"type": "ContainersReady", "lastTransitionTime": at(unready_since)}
+    assert status_of(decode=[pod(container=container, conditions=[condition])]).reason == reason
+
+
+@pytest.mark.parametrize(("replaced", "reason"), [(False, "PodFailed"), (True, "Serving")])
+def test_an_eviction_is_reported_until_a_new_pod_is_ready(replaced, reason):
+    evicted, successor = pod("evicted"), pod("successor", ready=replaced)
+    evicted["status"] |= {"reason": "Evicted", "message": "low on ephemeral-storage"}
+    evicted["metadata"]["creationTimestamp"] = at(1)
+    successor["metadata"]["creationTimestamp"] = at(2)
+    owner = replica_set("decode")
+    owner["spec"]["replicas"] = 1
+    status = status_of(decode=PodSet(owner, [successor], [evicted]))
+    assert status.reason == reason
+    assert replaced or "Evicted: low on ephemeral-storage" in status.message
