@@ -3,12 +3,13 @@
 import json
 import os
 import subprocess
-import time
 from contextlib import contextmanager
 
 import requests
 from kubernetes import config
 from kubernetes.client import Configuration
+
+from tests.support import waiting
 
 OPERATOR = ("deployment/pdserve-operator", "--namespace=pdserve-system")
 _PREFIXES = {
@@ -21,13 +22,8 @@ _PREFIXES = {
 
 
 def wait_for(what, check, seconds=90):
-    """Poll until `check` returns something true, and return that."""
-    deadline = time.monotonic() + seconds
-    while not (result := check()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {seconds} s for {what}")
-        time.sleep(0.1)
-    return result
+    """Polls gently, since each check is a request to the API server."""
+    return waiting.wait_for(check, what, seconds, every=0.1)
 
 
 def direct_session():
