@@ -45,7 +45,7 @@ def perplexities(model: Model, dtypes: list[str]) -> list[float]:
 def tokens_in_a_gibibyte(model: Model, dtype: str) -> int:
     config = pod_config("", cache={"dtype": dtype, "size_bytes": 1 << 30})
     layout = size_cache(model, config, 512, Memory(1 << 40, "plenty", exclusive=True))
-    return layout.blocks * layout.block_size
+    return layout.usable_blocks * layout.block_size
 
 
 def main() -> int:

@@ -62,7 +62,9 @@ def main() -> int:
         source.fill(seed=1)
         count = TOTAL_BYTES // source.layout.block_bytes
         rng = np.random.default_rng(0)
-        sent, kept = (rng.permutation(source.layout.blocks)[:count].tolist() for _ in range(2))
+        sent, kept = (
+            rng.permutation(source.layout.usable_blocks)[:count].tolist() for _ in range(2)
+        )
 
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         listener.settimeout(60)

@@ -135,7 +135,7 @@ async def _run(program: Program) -> None:
         raise LocalError(f"{program.name} exited with code {await process.wait()}: {last}")
     finally:
         with suppress(ProcessLookupError):
-            process.terminate()
+            process.send_signal(signal.SIGINT)  # SIGTERM would drain
             try:
                 await asyncio.wait_for(process.communicate(), _STOP_SECONDS)
             except TimeoutError:

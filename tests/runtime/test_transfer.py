@@ -59,8 +59,8 @@ def test_scattered_blocks_arrive_and_no_others_change(side, count):
     source = side(cache=LARGE | {"dtype": "block_wise_fp8"}, **kind)
     target = side(cache={"size_bytes": 8 << 20, "dtype": "block_wise_fp8"}, **kind)
     rng = np.random.default_rng(count)
-    leased = rng.permutation(source.layout.blocks)[:count].tolist()
-    shuffled = rng.permutation(target.layout.blocks).tolist()
+    leased = rng.permutation(source.layout.usable_blocks)[:count].tolist()
+    shuffled = rng.permutation(target.layout.usable_blocks).tolist()
     chosen, others = shuffled[:count], shuffled[count:]
     untouched = target.read(others)
 
@@ -179,7 +179,7 @@ def test_only_one_engine_holds_blocks_at_a_time(side, keep):
 
 def test_an_engine_that_names_a_block_outside_the_cache_is_cut_off(side, keep):
     source = side()
-    source.grant([source.layout.blocks])
+    source.grant([source.layout.usable_blocks])
     with pytest.raises(ConnectionError):
         source.expect(LeaseGranted)
     keep(Consumer(source.owner.launch.attach_socket, allocates=True))

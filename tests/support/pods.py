@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -78,7 +79,7 @@ class Server:
         return self
 
     def __exit__(self, failed, *_):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)  # SIGTERM would drain
         try:
             self.process.wait(30)
         finally:
@@ -106,6 +107,14 @@ class Server:
     def post(self, path="/v1/completions", **body):
         stream = bool(body.get("stream"))
         return requests.post(self.url + path, json=body, stream=stream, timeout=240)
+
+    def connection(self, **body):
+        """Sends a completion request, and returns its socket without reading from it."""
+        data = json.dumps(body).encode()
+        sock = socket.create_connection((HOST, self.port))
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: pod\r\nContent-Length: {len(data)}\r\n\r\n"
+        sock.sendall(head.encode() + data)
+        return sock
 
     def complete(self, prompt, **body):
         """The one choice of a greedy completion, with its token ids."""

@@ -72,7 +72,7 @@ class Holds:
                 raise ChannelClosedError(f"unexpected {type(message).__name__}")
 
     def _checked(self, blocks: list[int]) -> Blocks:
-        if not all(0 <= block < self._layout.blocks for block in blocks):
+        if not all(0 <= block < self._layout.usable_blocks for block in blocks):
             raise ChannelClosedError("a block id is outside the cache")
         return np.array(blocks, np.int64)
 

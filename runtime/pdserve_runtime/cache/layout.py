@@ -15,6 +15,7 @@ Kind = Literal["main", "mtp", "scale"]
 ITEM_BYTES: dict[Dtype, int] = {"float32": 4, "bfloat16": 2, "float8_e4m3fn": 1}
 COMPUTE_DTYPE: dict[Device, Dtype] = {"cpu": "float32", "gpu": "bfloat16"}
 ALIGNMENT = 256  # what CUDA kernels expect of a tensor's first byte
+CANARY_BLOCKS = 1
 
 
 class CacheTensor(msgspec.Struct, frozen=True):
@@ -47,6 +48,11 @@ class Layout(msgspec.Struct, frozen=True):
     @property
     def nbytes(self) -> int:
         return self.tensors[-1].end
+
+    @property
+    def usable_blocks(self) -> int:
+        """Those that an engine may hand out. The one after them is the canary's."""
+        return self.blocks - CANARY_BLOCKS
 
     @property
     def block_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""What the cache owner and its consumers say on the attach socket."""
+"""What the cache owner and its consumers say on the attach socket, and it and its supervisor."""
 
 from pdserve_runtime.cache.layout import Layout
 from pdserve_runtime.channel import Message
@@ -16,6 +16,7 @@ class Manifest(Message, frozen=True):
     format_version: int
     incarnation: str
     fingerprint: str
+    identity: dict[str, str]
     device: Device
     layout: Layout
     ipc_handle: bytes
@@ -67,6 +68,19 @@ class PullEnded(Message, frozen=True):
 
     id: int
     error: str | None
+
+
+class MoveCanary(Message, frozen=True):
+    """From the supervisor. With no ticket, lease the canary; with one, pull a peer's."""
+
+    id: int
+    ticket: Ticket | None = None
+
+
+class CanaryMoved(Message, frozen=True):
+    id: int
+    ticket: Ticket | None = None
+    error: str | None = None
 
 
 ToOwner = Hello | GrantLease | ReleaseLease | StartPull | CancelPull | DeclineLease

@@ -10,10 +10,11 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from pdserve_runtime.cache.arena import Handle
+from pdserve_runtime.cache.canary import Canary
 from pdserve_runtime.cache.devices import allocate_arena, find_memory
-from pdserve_runtime.cache.fingerprint import FORMAT_VERSION, fingerprint
+from pdserve_runtime.cache.fingerprint import FORMAT_VERSION, fingerprint, identity
 from pdserve_runtime.cache.holds import Holds
-from pdserve_runtime.cache.messages import Hello, Manifest, ToOwner
+from pdserve_runtime.cache.messages import Hello, Manifest, MoveCanary, ToOwner
 from pdserve_runtime.cache.sizing import size_cache
 from pdserve_runtime.channel import AsyncChannel, frame
 from pdserve_runtime.contract import POD_IP_ENV
@@ -40,7 +41,7 @@ def main(launch: Launch, supervisor: socket.socket) -> None:
         listener = stack.enter_context(_listen(launch.attach_socket))
         model = launch.open_model()
         layout = size_cache(model, config, options.prefill_chunk, find_memory(config))
-        identity = fingerprint(model, layout, config.device)
+        fields = identity(model, layout, config.device)
         report(supervisor, "planned")
 
         arena = stack.enter_context(closing(allocate_arena(config.device, layout.nbytes)))
@@ -49,19 +50,28 @@ def main(launch: Launch, supervisor: socket.socket) -> None:
         handle = arena.export()
         incarnation = secrets.token_hex(8)
         manifest = Manifest(
-            FORMAT_VERSION, incarnation, identity, config.device, layout, handle.data, TRANSPORT
+            format_version=FORMAT_VERSION,
+            incarnation=incarnation,
+            fingerprint=fingerprint(fields),
+            identity=fields,
+            device=config.device,
+            layout=layout,
+            ipc_handle=handle.data,
+            transport=TRANSPORT,
         )
         leases = Leases(options.lease_seconds)
-        source = Source(arena, layout, leases, incarnation, identity)
+        source = Source(arena, layout, leases, incarnation, manifest.fingerprint)
         stack.enter_context(closing(source))
         source.bind(config.host, config.transfer_port, os.environ.get(POD_IP_ENV, "127.0.0.1"))
-        puller = Puller(arena, layout, identity, options.pull_stall_seconds, config.max_sequences)
+        pulls = config.max_sequences + 1  # and the canary's
+        puller = Puller(arena, layout, manifest.fingerprint, options.pull_stall_seconds, pulls)
         stack.enter_context(closing(puller))
         report(supervisor, "exported")
 
         supervisor.sendall(frame(manifest))
-        log.info("cache ready: %d blocks in %d bytes", layout.blocks, layout.nbytes)
-        asyncio.run(_Owner(manifest, handle, source, puller).serve(listener, supervisor))
+        log.info("cache ready: %d blocks in %d bytes", layout.usable_blocks, layout.nbytes)
+        canary = Canary(arena, layout, incarnation, source, puller)
+        asyncio.run(_Owner(manifest, handle, source, puller, canary).serve(listener, supervisor))
 
 
 def _listen(path: Path) -> socket.socket:
@@ -74,9 +84,11 @@ def _listen(path: Path) -> socket.socket:
 
 
 class _Owner:
-    def __init__(self, manifest: Manifest, handle: Handle, source: Source, puller: Puller) -> None:
+    def __init__(
+        self, manifest: Manifest, handle: Handle, source: Source, puller: Puller, canary: Canary
+    ) -> None:
         self._manifest, self._handle = manifest, handle
-        self._source, self._puller = source, puller
+        self._source, self._puller, self._canary = source, puller, canary
         self._one_engine = asyncio.Lock()
 
     async def serve(self, listener: socket.socket, supervisor: socket.socket) -> None:
@@ -86,18 +98,28 @@ class _Owner:
         assert this_task is not None
 
         def stop() -> None:
-            if loop.remove_reader(supervisor):  # once, so that the clean-up runs to its end
+            if not this_task.cancelling():  # once, so that the clean-up runs to its end
                 this_task.cancel()
 
+        async def obey(tasks: asyncio.TaskGroup) -> None:
+            orders: AsyncChannel[MoveCanary] = await AsyncChannel.open(supervisor.dup(), MoveCanary)
+            with closing(orders), suppress(ConnectionError):
+                while True:
+                    tasks.create_task(self._move_canary(await orders.receive(), orders))
+            stop()
+
         loop.add_signal_handler(signal.SIGTERM, stop)
-        loop.add_reader(supervisor, stop)  # it never writes, so this is end of file
         with suppress(asyncio.CancelledError), ungrouped():
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._source.serve())
+                tasks.create_task(obey(tasks))
                 while True:
                     sock, _ = await loop.sock_accept(listener)
                     tasks.create_task(self._serve_consumer(sock))
         log.info("stopping")
+
+    async def _move_canary(self, order: MoveCanary, supervisor: AsyncChannel[MoveCanary]) -> None:
+        supervisor.send(await self._canary.move(order))
 
     async def _serve_consumer(self, sock: socket.socket) -> None:
         channel: AsyncChannel[ToOwner] = await AsyncChannel.open(sock, ToOwner)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pdserve_runtime.cache.layout import (
+    CANARY_BLOCKS,
     COMPUTE_DTYPE,
     ITEM_BYTES,
     Layout,
@@ -59,7 +60,7 @@ def size_cache(model: Model, config: PodConfig, prefill_chunk: int, memory: Memo
         f"{memory.source} of {_mib(memory.total)} leaves {_mib(max(room, 0))} after "
         f"{_mib(weights)} of weights and a reserve of {_mib(reserve)}"
     )
-    smallest = layout(blocks_for(model.max_length, config.cache.block_size)).nbytes
+    smallest = layout(blocks_for(model.max_length, config.cache.block_size) + CANARY_BLOCKS).nbytes
     need = f"one sequence of {model.max_length} tokens needs {_mib(smallest)}"
 
     size = config.cache.size_bytes

@@ -1,6 +1,14 @@
 """All that the operator and a pod know of each other."""
 
+from pdserve_runtime.contract.canary import (
+    CANARY_OFFER_ROUTE,
+    CANARY_PULL_ROUTE,
+    CANARY_SECONDS,
+    CanaryOffer,
+    CanaryResult,
+)
 from pdserve_runtime.contract.config import (
+    ADMIN_PORT,
     CONFIG_ENV,
     CPU_REQUEST_ENV,
     HTTP_PORT,
@@ -28,10 +36,15 @@ from pdserve_runtime.contract.status import (
     Failure,
     Phase,
     PodStatus,
+    RouterStatus,
     TensorCounts,
 )
 
 __all__ = [
+    "ADMIN_PORT",
+    "CANARY_OFFER_ROUTE",
+    "CANARY_PULL_ROUTE",
+    "CANARY_SECONDS",
     "CONFIG_ENV",
     "CPU_REQUEST_ENV",
     "HTTP_PORT",
@@ -45,6 +58,8 @@ __all__ = [
     "CacheDtype",
     "CacheSettings",
     "CacheStatus",
+    "CanaryOffer",
+    "CanaryResult",
     "Counters",
     "Device",
     "Failure",
@@ -54,6 +69,7 @@ __all__ = [
     "PodStatus",
     "Role",
     "RouterConfig",
+    "RouterStatus",
     "ServiceDiscovery",
     "SpeculativeSettings",
     "StaticDiscovery",

@@ -14,6 +14,7 @@ ROUTER_COMMAND = ("python", "-m", "pdserve_runtime.router")
 HTTP_PORT = 8000
 HTTP_PORT_NAME = "http"
 TRANSFER_PORT = 8001
+ADMIN_PORT = 8002  # a router's, for what its clients should not reach
 
 # How long /readyz waits for a starting pod before it says 503. A probe's timeout must exceed it.
 READY_HOLD_SECONDS = 2
@@ -45,6 +46,7 @@ class SpeculativeSettings(Message):
 class PodConfig(Message):
     """One prefill or decode pod."""
 
+    deployment: str = ""  # namespace/name
     role: Role
     revision: str
     model: ModelSource
@@ -53,6 +55,7 @@ class PodConfig(Message):
     cache: CacheSettings = CacheSettings()
     speculative: SpeculativeSettings | None = None
     startup_timeout_seconds: float = 1800
+    drain_timeout_seconds: float = 300
     # "container" reads the cgroup, which also sees limits that admission added. None: no limit.
     memory_limit: Literal["container"] | int | None = "container"
     host: str = ""  # every address, of both families
@@ -74,8 +77,11 @@ class StaticDiscovery(Message):
 
 
 class RouterConfig(Message):
+    deployment: str = ""  # as in PodConfig; a pod that names another is never used
     served_name: str
     discovery: ServiceDiscovery | StaticDiscovery
     min_handoff_chars: int = 0  # a shorter prompt goes straight to a decode pod
+    drain_timeout_seconds: float = 300
     host: str = ""
     port: int = HTTP_PORT
+    admin_port: int | None = None

@@ -1,4 +1,4 @@
-"""What a model pod says about itself: `GET /status`, and its termination message."""
+"""What a pod says about itself: `GET /status`, and its termination message."""
 
 import re
 from typing import Literal, Self
@@ -9,7 +9,7 @@ from pdserve_runtime.contract.config import Role
 # The longest that `GET /status?after=VERSION&wait=SECONDS` waits for another version.
 MAX_STATUS_WAIT_SECONDS = 30
 
-Phase = Literal["Starting", "Ready", "Recovering", "Stopping", "Failed"]
+Phase = Literal["Starting", "Ready", "Recovering", "Draining", "Stopping", "Failed"]
 
 
 class Failure(Message):
@@ -34,6 +34,7 @@ class TensorCounts(Message):
 class CacheStatus(Message):
     incarnation: str  # new at each start of the cache owner
     fingerprint: str  # equal where KV bytes mean the same
+    identity: dict[str, str] = {}  # what the fingerprint is a hash of, so a mismatch has a name
     dtype: str
     tensors: TensorCounts
     bytes: int
@@ -65,10 +66,18 @@ class Counters(Message):
 class PodStatus(Message):
     # Opaque. It changes with phase, stage or cache readiness, and never repeats after a restart.
     version: str
+    deployment: str = ""
     role: Role
     revision: str
+    served_name: str = ""
     phase: Phase
     stage: str  # what the pod is waiting for, in words
     cause: Failure | None = None
     cache: CacheStatus | None = None  # set exactly while the cache is ready
     counters: Counters = Counters()
+
+
+class RouterStatus(Message):
+    """`GET /status` on a router's admin port."""
+
+    pods: list[str]  # `host:port` of each model pod that it would send a request to

@@ -35,7 +35,7 @@ class Engine:
     ) -> None:
         self._runner, self._cache, self._supervisor = runner, cache, supervisor
         self._layout = cache.manifest.layout
-        self._pool = BlockPool(self._layout.blocks)
+        self._pool = BlockPool(self._layout.usable_blocks)
         self._counted: Counter[str] = Counter()
         self._scheduler = Scheduler(self._pool, limits, self._tell_owner, self._counted)
         self._outputs: list[Output] = []

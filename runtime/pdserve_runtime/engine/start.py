@@ -6,7 +6,7 @@ import socket
 import paddle
 
 from pdserve_runtime.cache.attach import attach
-from pdserve_runtime.cache.fingerprint import fingerprint
+from pdserve_runtime.cache.fingerprint import fingerprint, identity
 from pdserve_runtime.cache.layout import COMPUTE_DTYPE, blocks_for, plan_layout
 from pdserve_runtime.cache.messages import Manifest
 from pdserve_runtime.channel import Channel
@@ -61,7 +61,7 @@ def load_network(model: Model, device: Device) -> Network:
 
 def _check_identity(manifest: Manifest, model: Model, config: PodConfig) -> None:
     layout = plan_layout(model, config.cache, config.device, manifest.layout.blocks)
-    expected = fingerprint(model, layout, config.device)
+    expected = fingerprint(identity(model, layout, config.device))
     if (manifest.layout, manifest.fingerprint) != (layout, expected):
         raise FatalError(
             "CacheMismatch",

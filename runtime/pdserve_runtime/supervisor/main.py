@@ -16,7 +16,9 @@ from pdserve_runtime.contract import Failure, PodConfig
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.options import parse_options
 from pdserve_runtime.server.api import Api
-from pdserve_runtime.server.service import cancel_on_signals, listen, read_config
+from pdserve_runtime.server.service import listen, read_config
+from pdserve_runtime.supervisor.canary import CanaryLink
+from pdserve_runtime.supervisor.drain import counted, drain_on_sigterm
 from pdserve_runtime.supervisor.pod import Pod
 from pdserve_runtime.supervisor.probes import probe_routes
 from pdserve_runtime.supervisor.state import PodState
@@ -28,12 +30,13 @@ async def supervise() -> None:
     config = read_config(PodConfig)
     options = parse_options(sys.argv[1:])
     state = PodState(config)
-    api = Api(config.model.served_name)
-    cancel_on_signals(state.stop)
-    async with listen(config.host, config.port, probe_routes(state) + api.routes()):
+    api, canary = Api(config.model.served_name), CanaryLink()
+    drain_on_sigterm(state, config.drain_timeout_seconds)
+    routes = probe_routes(state) + counted(state, api.routes() + canary.routes())
+    async with listen(config.host, config.port, routes):
         try:
             with tempfile.TemporaryDirectory(prefix="pdserve-") as folder:
-                await Pod(config, state, api).run(options, Path(folder))
+                await Pod(config, state, api, canary).run(options, Path(folder))
         except FatalError as error:
             state.stop(error.failure)
             raise

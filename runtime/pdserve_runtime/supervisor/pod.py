@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pdserve_runtime.cache.devices import find_memory
-from pdserve_runtime.cache.messages import Manifest
+from pdserve_runtime.cache.messages import CanaryMoved, Manifest
 from pdserve_runtime.checkpoint.hub import fetch_model, fetch_weights
 from pdserve_runtime.contract import PodConfig
 from pdserve_runtime.engine.messages import FromEngine, Report, Warm
@@ -17,6 +17,7 @@ from pdserve_runtime.server.api import Api
 from pdserve_runtime.server.engine_link import EngineLink
 from pdserve_runtime.server.job import Served
 from pdserve_runtime.server.tokenizer import ModelTokenizer
+from pdserve_runtime.supervisor.canary import CanaryLink
 from pdserve_runtime.supervisor.child import Child, start_child
 from pdserve_runtime.supervisor.state import PodState
 
@@ -26,10 +27,12 @@ _FAILED_STARTS = 3  # in a row; after that the kubelet's back-off is the better 
 
 log = logging.getLogger(__name__)
 
+_FromOwner = Stage | Manifest | CanaryMoved
+
 
 class Pod:
-    def __init__(self, config: PodConfig, state: PodState, api: Api) -> None:
-        self._config, self._state, self._api = config, state, api
+    def __init__(self, config: PodConfig, state: PodState, api: Api, canary: CanaryLink) -> None:
+        self._config, self._state, self._api, self._canary = config, state, api, canary
 
     async def run(self, options: Options, folder: Path) -> NoReturn:
         """Ends only by cancellation or with a fatal cause."""
@@ -40,7 +43,7 @@ class Pod:
                 self._state.model_fetched()
                 # The engine is inside the owner's block, so the owner exits last.
                 async with (
-                    start_child(OWNER_MODULE, launch, Stage | Manifest) as owner,
+                    start_child(OWNER_MODULE, launch, _FromOwner) as owner,
                     asyncio.TaskGroup() as followers,
                 ):
                     followers.create_task(self._follow_owner(owner))
@@ -72,12 +75,16 @@ class Pod:
             await state.wait(lambda: state.phase == "Recovering", None)
         raise FatalError("StartupTimeout", f"not ready after {seconds:g} s; still at {state.stage}")
 
-    async def _follow_owner(self, owner: Child[Stage | Manifest]) -> NoReturn:
+    async def _follow_owner(self, owner: Child[_FromOwner]) -> NoReturn:
         async for message in owner.messages():
-            if isinstance(message, Stage):
-                self._state.owner_reached(message.name)
-            else:
-                self._state.cache_ready(message)
+            match message:
+                case Stage():
+                    self._state.owner_reached(message.name)
+                case Manifest():
+                    self._canary.open(owner.channel.send, message.incarnation)
+                    self._state.cache_ready(message)
+                case CanaryMoved():
+                    self._canary.deliver(message)
         self._state.stop()
         raise FatalError("CacheOwnerDied", f"the cache owner {await owner.wait()}")
 
@@ -110,8 +117,9 @@ class Pod:
                         self._state.engine_warm()
                     case Report():
                         self._state.counters.update(message.counted)
-                        self._state.free_blocks = message.free_blocks
-                        self._state.leased_blocks = message.leased_blocks
+                        self._state.blocks_changed(
+                            free=message.free_blocks, leased=message.leased_blocks
+                        )
                         link.deliver(message.outputs)
         finally:
             self._api.close()

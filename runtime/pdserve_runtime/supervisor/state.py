@@ -4,8 +4,8 @@ import asyncio
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from pdserve_runtime.cache.messages import Manifest
 from pdserve_runtime.contract import CacheStatus, Counters, Failure, Phase, PodConfig, PodStatus
@@ -24,7 +24,8 @@ class PodState:
     def __init__(self, config: PodConfig) -> None:
         self._config = config
         self.counters: Counter[str] = Counter()
-        self.free_blocks = self.leased_blocks = 0
+        self.draining = False
+        self._free_blocks = self._leased_blocks = self._requests = 0
         self._manifest: Manifest | None = None
         self._stages = {"supervisor": "fetching the model"}  # of each process that is not ready
         self._was_ready = self._stopping = False
@@ -43,6 +44,8 @@ class PodState:
             return "Failed"
         if self._stopping:
             return "Stopping"
+        if self.draining:
+            return "Draining"
         if self._manifest and not self._stages:
             return "Ready"
         return "Recovering" if self._was_ready else "Starting"
@@ -51,7 +54,30 @@ class PodState:
     def stage(self) -> str:
         if self._cause or self._stopping:
             return "stopping"
+        if self.draining:
+            return f"draining {self.outstanding}"
         return "; ".join(f"{who}: {what}" for who, what in self._stages.items()) or "serving"
+
+    @property
+    def idle(self) -> bool:
+        return not (self._requests or self._leased_blocks)
+
+    @property
+    def outstanding(self) -> str:
+        return f"{self._requests} requests and {self._leased_blocks} leased blocks"
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            self._work_ended()
+
+    def blocks_changed(self, *, free: int, leased: int) -> None:
+        self._free_blocks, self._leased_blocks = free, leased
+        self._work_ended()
 
     def model_fetched(self) -> None:
         self._stages = {"owner": "starting", "engine": "starting"}
@@ -63,7 +89,7 @@ class PodState:
 
     def cache_ready(self, manifest: Manifest) -> None:
         self._manifest = manifest
-        self.free_blocks = manifest.layout.blocks
+        self._free_blocks = manifest.layout.usable_blocks
         del self._stages["owner"]
         self._announce()
 
@@ -78,9 +104,13 @@ class PodState:
     def engine_died(self) -> None:
         self.counters["engine_restarts"] += 1
         # The owner has revoked every lease, and the next engine starts with an empty pool.
-        self.free_blocks = self._manifest.layout.blocks if self._manifest else 0
-        self.leased_blocks = 0
+        free = self._manifest.layout.usable_blocks if self._manifest else 0
+        self.blocks_changed(free=free, leased=0)
         self.engine_reached("restarting")
+
+    def drain(self) -> None:
+        self.draining = True
+        self._announce()
 
     def stop(self, cause: Failure | None = None) -> None:
         self._stopping, self._manifest = True, None
@@ -97,8 +127,10 @@ class PodState:
     def status(self) -> PodStatus:
         return PodStatus(
             version=self.version,
+            deployment=self._config.deployment,
             role=self._config.role,
             revision=self._config.revision,
+            served_name=self._config.model.served_name,
             phase=self.phase,
             stage=self.stage,
             cause=self._cause,
@@ -111,15 +143,20 @@ class PodState:
         return CacheStatus(
             incarnation=manifest.incarnation,
             fingerprint=manifest.fingerprint,
+            identity=manifest.identity,
             dtype=layout.tensors[0].dtype,
             tensors=layout.counts(),
             bytes=layout.nbytes,
             block_size=layout.block_size,
-            blocks=layout.blocks,
-            free_blocks=self.free_blocks,
-            leased_blocks=self.leased_blocks,
+            blocks=layout.usable_blocks,
+            free_blocks=self._free_blocks,
+            leased_blocks=self._leased_blocks,
             transport=manifest.transport,
         )
+
+    def _work_ended(self) -> None:
+        if self.draining and self.idle:
+            self._announce()
 
     def _announce(self) -> None:
         self._was_ready = self._was_ready or self.phase == "Ready"

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdserve_runtime import limits
-from pdserve_runtime.cache.fingerprint import fingerprint
+from pdserve_runtime.cache.fingerprint import fingerprint, identity
 from pdserve_runtime.cache.layout import plan_layout
 from pdserve_runtime.cache.sizing import MIB, Memory, reserve_bytes, size_cache, weight_bytes
 from pdserve_runtime.checkpoint.model import Model
@@ -64,7 +64,7 @@ def test_the_default_size_fills_a_limit_but_not_a_machine(model):
     assert size(4096 * MIB, exclusive=True) <= 4096 * MIB - others
     assert size(4096 * MIB, exclusive=False) == pytest.approx(512 * MIB, rel=1e-4)
     with pytest.raises(
-        FatalError, match=r"CacheTooSmall: .*393216 bytes, but the limit of 600 MiB"
+        FatalError, match=r"CacheTooSmall: .*405504 bytes, but the limit of 600 MiB"
     ):
         size(600 * MIB, exclusive=True)
 
@@ -79,7 +79,7 @@ def test_the_fingerprint_covers_meaning_but_not_size(tmp_path):
         )
         model = Model.open(folder, mtp, max_length)
         layout = plan_layout(model, CacheSettings(**cache or {}), device, blocks)
-        return fingerprint(model, layout, device)
+        return fingerprint(identity(model, layout, device))
 
     assert of("base") == of("copy", blocks=9, max_length=100)
     different = [
