@@ -2,22 +2,23 @@
 
 import asyncio
 import sys
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import aiohttp
 import uvloop
 from aiohttp import web
 
 from pdserve_runtime import logs
-from pdserve_runtime.contract import RouterConfig, StaticDiscovery
+from pdserve_runtime.contract import RouterConfig, RouterStatus, StaticDiscovery
 from pdserve_runtime.errors import FatalError
+from pdserve_runtime.router.models import Models
 from pdserve_runtime.router.pairing import choose_route
 from pdserve_runtime.router.pods import Pods
 from pdserve_runtime.router.relay import Relay
 from pdserve_runtime.server.service import cancel_on_signals, listen, models_route, read_config
 
 
-def routes(config: RouterConfig, pods: Pods, relay: Relay) -> list[web.RouteDef]:
+def routes(config: RouterConfig, pods: Pods, models: Models, relay: Relay) -> list[web.RouteDef]:
     async def livez(_: web.Request) -> web.Response:
         return web.Response(text="alive\n")
 
@@ -35,10 +36,18 @@ def routes(config: RouterConfig, pods: Pods, relay: Relay) -> list[web.RouteDef]
         web.get("/livez", livez),
         web.get("/readyz", readyz),
         web.get("/health", readyz),
-        models_route(config.served_name),
+        models_route(models.served),
         web.post("/v1/chat/completions", relay.complete),
         web.post("/v1/completions", relay.complete),
     ]
+
+
+def admin_routes(pods: Pods) -> list[web.RouteDef]:
+    async def status(_: web.Request) -> web.Response:
+        found = RouterStatus(pods=sorted(pod.address for pod in pods.serving()))
+        return web.json_response(text=found.model_dump_json())
+
+    return [web.get("/status", status)]
 
 
 async def serve() -> None:
@@ -46,11 +55,18 @@ async def serve() -> None:
     cancel_on_signals()
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
         tasks = asyncio.TaskGroup()
-        pods = Pods(http, tasks)
-        async with (
-            listen(config.host, config.port, routes(config, pods, Relay(config, pods, http))),
-            tasks,
-        ):
+        pods = Pods(http, tasks, config.deployment)
+        models = Models(config.served_name, pods)
+        relay = Relay(config, models, http)
+        async with AsyncExitStack() as stack:
+            if config.admin_port is not None:
+                await stack.enter_async_context(
+                    listen(config.host, config.admin_port, admin_routes(pods))
+                )
+            await stack.enter_async_context(
+                listen(config.host, config.port, routes(config, pods, models, relay))
+            )
+            await stack.enter_async_context(tasks)
             if isinstance(config.discovery, StaticDiscovery):
                 pods.set_addresses(set(config.discovery.addresses))
             else:

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 class Pod:
     def __init__(self, address: str) -> None:
         self.address = address
+        self.served_name = self.incarnation = ""
         self.status: PodStatus | None = None  # set exactly while the pod can serve
         self.in_flight = 0
         self.prefixes = RecentPrefixes()
@@ -34,7 +35,7 @@ class Pod:
         finally:
             self.in_flight -= 1
 
-    async def follow(self, http: aiohttp.ClientSession) -> NoReturn:
+    async def follow(self, http: aiohttp.ClientSession, deployment: str) -> NoReturn:
         version = ""
         while True:
             try:
@@ -51,6 +52,13 @@ class Pod:
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
                 version = status.version
+                if status.deployment != deployment:
+                    log.warning("pod %s: belongs to %r", self.address, status.deployment)
+                    self.served_name = ""
+                    self._update(None, "not ours")
+                    continue
+                self.served_name = status.served_name
+                self.incarnation = status.cache.incarnation if status.cache else ""
                 self._update(status if status.phase == "Ready" else None, status.phase)
 
     def _update(self, status: PodStatus | None, reason: str) -> None:
@@ -61,8 +69,10 @@ class Pod:
 
 
 class Pods:
-    def __init__(self, http: aiohttp.ClientSession, tasks: asyncio.TaskGroup) -> None:
-        self._http, self._tasks = http, tasks
+    def __init__(
+        self, http: aiohttp.ClientSession, tasks: asyncio.TaskGroup, deployment: str
+    ) -> None:
+        self._http, self._tasks, self._deployment = http, tasks, deployment
         self._followed: dict[str, tuple[Pod, asyncio.Task[NoReturn]]] = {}
 
     def set_addresses(self, addresses: set[str]) -> None:
@@ -71,7 +81,13 @@ class Pods:
             log.info("pod %s: no longer a ready endpoint", address)
         for address in addresses - self._followed.keys():
             pod = Pod(address)
-            self._followed[address] = pod, self._tasks.create_task(pod.follow(self._http))
+            self._followed[address] = (
+                pod,
+                self._tasks.create_task(pod.follow(self._http, self._deployment)),
+            )
+
+    def followed(self) -> list[Pod]:
+        return [pod for pod, _ in self._followed.values()]
 
     def serving(self) -> list[Pod]:
         return [pod for pod, _ in self._followed.values() if pod.status]

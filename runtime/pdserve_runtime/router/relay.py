@@ -13,12 +13,19 @@ import msgspec
 from aiohttp import web
 
 from pdserve_runtime.contract import RouterConfig
+from pdserve_runtime.router.models import Models
 from pdserve_runtime.router.pairing import choose_route
-from pdserve_runtime.router.pods import Pod, Pods
+from pdserve_runtime.router.pods import Pod
 from pdserve_runtime.router.prefixes import prefix_hashes, prompt_chars
 from pdserve_runtime.server import handoff
 from pdserve_runtime.server.errors import ApiError
-from pdserve_runtime.server.service import END_OF_STREAM, EVENT_STREAM_HEADERS, event, read_body
+from pdserve_runtime.server.service import (
+    END_OF_STREAM,
+    EVENT_STREAM_HEADERS,
+    INCARNATION_HEADER,
+    event,
+    read_body,
+)
 
 # An answer that is not streamed is silent until it is whole.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=1800)
@@ -30,16 +37,17 @@ Json = dict[str, Any]
 
 
 class Relay:
-    def __init__(self, config: RouterConfig, pods: Pods, http: aiohttp.ClientSession) -> None:
-        self._config, self._pods, self._http = config, pods, http
+    def __init__(self, config: RouterConfig, models: Models, http: aiohttp.ClientSession) -> None:
+        self._config, self._models, self._http = config, models, http
         self._releases: set[asyncio.Task[None]] = set()
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
-        body = await read_body(request, self._config.served_name)
+        body = await read_body(request)
+        self._models.check(body.get("model"))
         body.pop(handoff.FIELD, None)  # a client must not choose whom a pod dials
         hashes = prefix_hashes(body)
         hand_off = prompt_chars(body) >= self._config.min_handoff_chars
-        route = choose_route(self._pods.serving(), hashes, hand_off=hand_off)
+        route = choose_route(self._models.pods_for(body.get("model")), hashes, hand_off=hand_off)
         if route is None:
             raise ApiError(503, "no decode pod is ready")
         headers = {"X-Request-Id": request.headers.get("X-Request-Id") or uuid.uuid4().hex}
@@ -86,7 +94,7 @@ class Relay:
                 data=aiohttp.BytesPayload(
                     msgspec.json.encode(body), content_type="application/json"
                 ),
-                headers=headers,
+                headers=headers | {INCARNATION_HEADER: pod.incarnation},
                 timeout=_TIMEOUT,
             ) as answer:
                 yield answer

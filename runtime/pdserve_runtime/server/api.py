@@ -19,15 +19,18 @@ from pdserve_runtime.server.responses import Answer
 from pdserve_runtime.server.service import (
     END_OF_STREAM,
     EVENT_STREAM_HEADERS,
+    INCARNATION_HEADER,
     event,
     models_route,
     read_body,
+    unknown_model,
 )
 
 
 class Api:
     def __init__(self, served_name: str) -> None:
         self._name = served_name
+        self.incarnation = ""
         self._tokenizing = ThreadPoolExecutor(2, "tokenize")  # few, to bound its memory
         self._backend: tuple[Served, EngineLink] | None = None
 
@@ -39,7 +42,7 @@ class Api:
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            models_route(self._name),
+            models_route(lambda: [self._name]),
             web.post("/v1/chat/completions", partial(self._complete, ChatRequest)),
             web.post("/v1/completions", partial(self._complete, CompletionRequest)),
             web.delete(f"{LEASES_ROUTE}/{{name}}", self._release),
@@ -51,9 +54,13 @@ class Api:
         return web.Response(status=204)
 
     async def _complete(self, kind: type[AnyRequest], http: web.Request) -> web.StreamResponse:
-        body = await read_body(http, self._name)
+        body = await read_body(http)
+        if http.headers.get(INCARNATION_HEADER, self.incarnation) != self.incarnation:
+            raise ApiError(503, "another pod has this address now", code="wrong_pod")
+        if body.get("model") not in (None, "", self._name):
+            raise unknown_model(body["model"], [self._name])
         if self._backend is None:
-            raise ApiError(503, "this pod is not ready; see its /status")
+            raise ApiError(503, "this pod is not ready; see its /status", code="not_ready")
         served, link = self._backend
         handoff = read_handoff(body)
         try:

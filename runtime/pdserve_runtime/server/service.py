@@ -23,6 +23,8 @@ EVENT_STREAM_HEADERS = {
     "X-Accel-Buffering": "no",
 }
 END_OF_STREAM = b"data: [DONE]\n\n"
+# Optional. Names the pod that a request is meant for, since an address can pass to another.
+INCARNATION_HEADER = "X-Pdserve-Incarnation"
 
 Config = TypeVar("Config", bound=BaseModel)
 
@@ -67,28 +69,27 @@ async def listen(host: str, port: int, routes: list[web.RouteDef]) -> AsyncItera
         await runner.cleanup()
 
 
-def models_route(name: str) -> web.RouteDef:
-    model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "pdserve"}
+def models_route(names: Callable[[], list[str]]) -> web.RouteDef:
+    shared = {"object": "model", "created": int(time.time()), "owned_by": "pdserve"}
 
     async def models(_: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": [model]})
+        data = [{"id": name} | shared for name in names()]
+        return web.json_response({"object": "list", "data": data})
 
     return web.get("/v1/models", models)
 
 
-async def read_body(request: web.Request, served_name: str) -> dict[str, Any]:
+async def read_body(request: web.Request) -> dict[str, Any]:
     try:
-        body = msgspec.json.decode(await request.read(), type=dict[str, Any])
+        return msgspec.json.decode(await request.read(), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ApiError(400, f"the body must be a JSON object: {error}") from error
-    if body.get("model") not in (None, "", served_name):
-        raise ApiError(
-            404,
-            f"the model {str(body['model'])[:200]!r} is not served here; {served_name!r} is",
-            param="model",
-            code="model_not_found",
-        )
-    return body
+
+
+def unknown_model(name: object, served: list[str]) -> ApiError:
+    others = " or ".join(map(repr, served))
+    message = f"the model {str(name)[:200]!r} is not served here; {others} is"
+    return ApiError(404, message, param="model", code="model_not_found")
 
 
 def event(data: object) -> bytes:

@@ -82,6 +82,7 @@ class Pod:
                     self._state.owner_reached(message.name)
                 case Manifest():
                     self._canary.open(owner.channel.send, message.incarnation)
+                    self._api.incarnation = message.incarnation
                     self._state.cache_ready(message)
                 case CanaryMoved():
                     self._canary.deliver(message)
