@@ -36,6 +36,7 @@ from pdserve_runtime.contract.status import (
     Failure,
     Phase,
     PodStatus,
+    RouterCounters,
     RouterStatus,
     TensorCounts,
 )
@@ -69,6 +70,7 @@ __all__ = [
     "PodStatus",
     "Role",
     "RouterConfig",
+    "RouterCounters",
     "RouterStatus",
     "ServiceDiscovery",
     "SpeculativeSettings",

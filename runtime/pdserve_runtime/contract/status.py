@@ -77,7 +77,18 @@ class PodStatus(Message):
     counters: Counters = Counters()
 
 
+class RouterCounters(Message):
+    """Totals since the router started. Recovery hides faults, so each kind is counted."""
+
+    prefill_retries: int = 0
+    decode_retries: int = 0  # before the client had any of the answer
+    recomputes: int = 0  # prompts left to decode, because no prefill pod could serve
+    resumes: int = 0  # streams carried on from the tokens already sent
+    failures: int = 0  # requests that ended in a 5xx or an error event
+
+
 class RouterStatus(Message):
     """`GET /status` on a router's admin port."""
 
     pods: list[str]  # `host:port` of each model pod that it would send a request to
+    counters: RouterCounters = RouterCounters()

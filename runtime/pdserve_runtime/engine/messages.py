@@ -34,6 +34,7 @@ class Submit(Message, frozen=True):
     sampling: Sampling
     wants_lease: bool = False  # generate nothing, and keep the prompt's KV for a peer to pull
     ticket: Ticket | None = None  # pull the prompt's KV instead of computing it
+    generated: tuple[int, ...] = ()  # by another pod, whose answer this one carries on
 
 
 class Abort(Message, frozen=True):

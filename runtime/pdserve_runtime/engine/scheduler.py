@@ -114,7 +114,13 @@ class Scheduler:
             sequence.blocks, sequence.remembered = found
             sequence.computed = sequence.remembered * self._limits.block_size
             if not sequence.preempted:
-                self._counted["prompt_tokens_cached"] += sequence.computed
+                self._counted["prompt_tokens_cached"] += min(
+                    sequence.computed, sequence.prompt_length
+                )
+            if sequence.ticket and sequence.computed >= sequence.prompt_length:
+                # A resumed answer can find more in the prefix cache than its lease holds.
+                self._tell_owner(DeclineLease(sequence.ticket))
+                sequence.ticket = None
             if sequence.ticket:
                 self._start_pull(sequence, sequence.ticket)
             else:

@@ -26,7 +26,7 @@ class Sequence:
         self.sampling = request.sampling
         self.wants_lease = request.wants_lease
         self.ticket = request.ticket
-        self.tokens = list(request.prompt)
+        self.tokens = [*request.prompt, *request.generated]
         self.prompt_length = len(request.prompt)
         self.blocks: list[int] = []
         self.computed = 0  # positions whose KV is in the cache, in every layer

@@ -11,7 +11,9 @@ from kubernetes.aio import client, config, dynamic
 
 from pdserve_runtime.contract import HTTP_PORT_NAME, ServiceDiscovery
 
-_WATCH_SECONDS = 30  # then list again, so a silent watch is wrong for no longer
+# Then list again, so a watch that died in silence is wrong for no longer than both and a retry.
+_WATCH_SECONDS = 10
+_LATE_SECONDS = 4
 _REQUEST_SECONDS = 10
 _RETRY_SECONDS = 1
 
@@ -71,7 +73,7 @@ class _Slices:
 
         version = listing["metadata"]["resourceVersion"]
         async with (
-            asyncio.timeout(_WATCH_SECONDS + _REQUEST_SECONDS),
+            asyncio.timeout(_WATCH_SECONDS + _LATE_SECONDS),
             await self._get(
                 watch=True, resource_version=version, timeout_seconds=_WATCH_SECONDS
             ) as response,

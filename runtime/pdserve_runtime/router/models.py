@@ -13,7 +13,7 @@ class Models:
 
     def check(self, name: object) -> None:
         """A name whose pods are down for now is not unknown."""
-        known = [pod.served_name for pod in self._pods.followed()]
+        known = [pod.served_name for pod in self._pods.listed()]
         if name not in (None, "", self._configured, *known):
             raise unknown_model(name, self.served())
 

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from pdserve_runtime.contract import Role
-from pdserve_runtime.router.pods import Pod
+from pdserve_runtime.router.pods import Identity, Pod
 
 # Holding the whole prompt outweighs this many requests in flight. A decode pod saves only a pull.
 _PREFIX_WORTH: dict[Role, float] = {"prefill": 2.5, "decode": 0.5}
@@ -18,25 +18,18 @@ class Route:
 
 def choose_route(pods: list[Pod], hashes: list[int], *, hand_off: bool) -> Route | None:
     """Prefers a revision with both roles, and never pairs two revisions or two fingerprints."""
-    prefills, decodes = _with_role(pods, "prefill"), _with_role(pods, "decode")
-    offered = {_identity(pod) for pod in prefills}
-    paired = [pod for pod in decodes if _identity(pod) in offered]
+    decodes = [pod for pod in pods if pod.role == "decode"]
     if not decodes:
         return None
+    offered = {pod.identity for pod in pods if pod.role == "prefill"}
+    paired = [pod for pod in decodes if pod.identity in offered]
     decode = _cheapest(paired or decodes, hashes, "decode")
-    if not (paired and hand_off):
-        return Route(None, decode)
-    peers = [pod for pod in prefills if _identity(pod) == _identity(decode)]
-    return Route(_cheapest(peers, hashes, "prefill"), decode)
+    return Route(choose_prefill(pods, decode.identity, hashes) if hand_off else None, decode)
 
 
-def _with_role(pods: list[Pod], role: Role) -> list[Pod]:
-    return [pod for pod in pods if pod.status and pod.status.role == role]
-
-
-def _identity(pod: Pod) -> tuple[str, str]:
-    assert pod.status is not None and pod.status.cache is not None
-    return pod.status.revision, pod.status.cache.fingerprint
+def choose_prefill(pods: list[Pod], identity: Identity, hashes: list[int]) -> Pod | None:
+    peers = [pod for pod in pods if pod.role == "prefill" and pod.identity == identity]
+    return _cheapest(peers, hashes, "prefill") if peers else None
 
 
 def _cheapest(pods: list[Pod], hashes: list[int], role: Role) -> Pod:

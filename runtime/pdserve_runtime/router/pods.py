@@ -2,30 +2,54 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NoReturn
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import NamedTuple
 
 import aiohttp
 from pydantic import ValidationError
 
-from pdserve_runtime.contract import PodStatus
+from pdserve_runtime.contract import PodStatus, Role
 from pdserve_runtime.router.prefixes import RecentPrefixes
 
-_POLL_SECONDS = 5  # a pod that stops answering is dropped after this and the grace below
-_GRACE_SECONDS = 5
+_POLL_SECONDS = 5
+_SILENCE_SECONDS = 10  # then a pod is taken for dead, since a lost node sends no reset
 _RETRY_SECONDS = 0.2
+GAP_SECONDS = 1  # this long with no decode pod is waited out, not reported
 
 log = logging.getLogger(__name__)
+
+
+class Identity(NamedTuple):
+    """Pods hand KV to each other only where this is equal."""
+
+    revision: str
+    fingerprint: str
 
 
 class Pod:
     def __init__(self, address: str) -> None:
         self.address = address
-        self.served_name = self.incarnation = ""
-        self.status: PodStatus | None = None  # set exactly while the pod can serve
+        self.listed = True  # among the ready endpoints
+        self.status: PodStatus | None = None  # set exactly while the pod says that it can serve
+        self.served_name = self.incarnation = ""  # the last known
         self.in_flight = 0
         self.prefixes = RecentPrefixes()
+        self._legs: set[asyncio.Timeout] = set()
+
+    @property
+    def serving(self) -> bool:
+        return self.listed and self.status is not None
+
+    @property
+    def role(self) -> Role | None:
+        return self.status.role if self.status else None
+
+    @property
+    def identity(self) -> Identity:
+        assert self.status is not None and self.status.cache is not None
+        return Identity(self.status.revision, self.status.cache.fingerprint)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -35,33 +59,34 @@ class Pod:
         finally:
             self.in_flight -= 1
 
-    async def follow(self, http: aiohttp.ClientSession, deployment: str) -> NoReturn:
-        version = ""
-        while True:
+    @asynccontextmanager
+    async def while_alive(self) -> AsyncIterator[None]:
+        """Ends the block with TimeoutError if the pod is given up."""
+        async with asyncio.timeout(None) as leg:
+            self._legs.add(leg)
             try:
-                async with http.get(
-                    f"http://{self.address}/status",
-                    params={"after": version, "wait": _POLL_SECONDS},
-                    timeout=aiohttp.ClientTimeout(_POLL_SECONDS + _GRACE_SECONDS),
-                    raise_for_status=True,
-                ) as response:
-                    status = PodStatus.model_validate_json(await response.read())
-            except (aiohttp.ClientError, TimeoutError, ValidationError) as error:
-                version = ""
-                self._update(None, repr(error))
-                await asyncio.sleep(_RETRY_SECONDS)
-            else:
-                version = status.version
-                if status.deployment != deployment:
-                    log.warning("pod %s: belongs to %r", self.address, status.deployment)
-                    self.served_name = ""
-                    self._update(None, "not ours")
-                    continue
-                self.served_name = status.served_name
-                self.incarnation = status.cache.incarnation if status.cache else ""
-                self._update(status if status.phase == "Ready" else None, status.phase)
+                yield
+            finally:
+                self._legs.discard(leg)
 
-    def _update(self, status: PodStatus | None, reason: str) -> None:
+    def give_up(self, reason: str) -> None:
+        if self._legs:
+            log.warning("pod %s: %s; moving %d requests", self.address, reason, len(self._legs))
+        while self._legs:
+            self._legs.pop().reschedule(0)
+
+    def heard(self, status: PodStatus, deployment: str) -> None:
+        if status.cache and status.cache.incarnation != self.incarnation:
+            self.give_up("another pod has its address")
+            self.incarnation = status.cache.incarnation
+        if status.deployment != deployment:
+            log.warning("pod %s: belongs to %r; not using it", self.address, status.deployment)
+            self.served_name, self.status = "", None
+            return
+        self.served_name = status.served_name
+        self.update(status if status.phase == "Ready" else None, status.phase)
+
+    def update(self, status: PodStatus | None, reason: str) -> None:
         if (status is None) != (self.status is None):
             log.info("pod %s: %s", self.address, reason)
             self.prefixes = RecentPrefixes()
@@ -73,21 +98,70 @@ class Pods:
         self, http: aiohttp.ClientSession, tasks: asyncio.TaskGroup, deployment: str
     ) -> None:
         self._http, self._tasks, self._deployment = http, tasks, deployment
-        self._followed: dict[str, tuple[Pod, asyncio.Task[NoReturn]]] = {}
+        self._followed: dict[str, Pod] = {}
+        self._changed = asyncio.Event()
+        self._can_decode = False
+        self.gap_ends = 0.0  # GAP_SECONDS after the last decode pod stopped serving
+
+    @property
+    def ready(self) -> bool:
+        return self._can_decode or time.monotonic() < self.gap_ends
 
     def set_addresses(self, addresses: set[str]) -> None:
-        for address in self._followed.keys() - addresses:
-            self._followed.pop(address)[1].cancel()
-            log.info("pod %s: no longer a ready endpoint", address)
         for address in addresses - self._followed.keys():
-            pod = Pod(address)
-            self._followed[address] = (
-                pod,
-                self._tasks.create_task(pod.follow(self._http, self._deployment)),
-            )
+            pod = self._followed[address] = Pod(address)
+            self._tasks.create_task(self._follow(pod))
+        for address, pod in self._followed.items():
+            if pod.listed and address not in addresses:
+                log.info("pod %s: no longer a ready endpoint", address)
+            pod.listed = address in addresses
+        self._announce()
 
-    def followed(self) -> list[Pod]:
-        return [pod for pod, _ in self._followed.values()]
+    def listed(self) -> list[Pod]:
+        return [pod for pod in self._followed.values() if pod.listed]
 
     def serving(self) -> list[Pod]:
-        return [pod for pod, _ in self._followed.values() if pod.status]
+        return [pod for pod in self._followed.values() if pod.serving]
+
+    async def changed(self, timeout: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._changed.wait()
+
+    async def _follow(self, pod: Pod) -> None:
+        """A pod that left the endpoints may finish its requests, for as long as it answers."""
+        version, answered = "", time.monotonic()
+        while pod.listed or pod.in_flight:
+            try:
+                status = await self._poll(pod, version)
+            except (aiohttp.ClientError, TimeoutError, ValidationError) as error:
+                version = ""
+                pod.update(None, repr(error))
+                self._announce()
+                # Not at the first refusal: a drained pod exits with its last bytes on their way.
+                if time.monotonic() - answered > _SILENCE_SECONDS - _RETRY_SECONDS:
+                    pod.give_up(f"no status for {_SILENCE_SECONDS} s")
+                await asyncio.sleep(_RETRY_SECONDS)
+            else:
+                version, answered = status.version, time.monotonic()
+                pod.heard(status, self._deployment)
+                self._announce()
+        del self._followed[pod.address]
+
+    async def _poll(self, pod: Pod, after: str) -> PodStatus:
+        async with (
+            asyncio.timeout(_SILENCE_SECONDS),
+            self._http.get(
+                f"http://{pod.address}/status",
+                params={"after": after, "wait": _POLL_SECONDS},
+                raise_for_status=True,
+            ) as response,
+        ):
+            return PodStatus.model_validate_json(await response.read())
+
+    def _announce(self) -> None:
+        could, self._can_decode = self._can_decode, any(p.role == "decode" for p in self.serving())
+        if could and not self._can_decode:
+            self.gap_ends = time.monotonic() + GAP_SECONDS
+        self._changed.set()
+        self._changed = asyncio.Event()

@@ -1,150 +1,172 @@
-"""Carries one request through its pods, in vLLM's prefill/decode protocol."""
+"""Carries one request through a prefill and a decode pod, and through others if those fail."""
 
-import asyncio
 import logging
-import secrets
+import time
 import uuid
+from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
-from typing import Any
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 
 import aiohttp
-import msgspec
 from aiohttp import web
 
 from pdserve_runtime.contract import RouterConfig
+from pdserve_runtime.router.attempts import REST_SECONDS, Attempts
+from pdserve_runtime.router.leases import Lease, Releases
+from pdserve_runtime.router.legs import Json, LegError, RefusedError, UnfitError, pod_error, post
 from pdserve_runtime.router.models import Models
-from pdserve_runtime.router.pairing import choose_route
-from pdserve_runtime.router.pods import Pod
+from pdserve_runtime.router.pairing import Route, choose_prefill, choose_route
+from pdserve_runtime.router.pods import Identity, Pod, Pods
 from pdserve_runtime.router.prefixes import prefix_hashes, prompt_chars
-from pdserve_runtime.server import handoff
+from pdserve_runtime.router.reply import Reply
+from pdserve_runtime.server import handoff, resume
 from pdserve_runtime.server.errors import ApiError
-from pdserve_runtime.server.service import (
-    END_OF_STREAM,
-    EVENT_STREAM_HEADERS,
-    INCARNATION_HEADER,
-    event,
-    read_body,
-)
-
-# An answer that is not streamed is silent until it is whole.
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=1800)
-_RELEASE_TIMEOUT = aiohttp.ClientTimeout(10)
+from pdserve_runtime.server.service import INCARNATION_HEADER, read_body
 
 log = logging.getLogger(__name__)
 
-Json = dict[str, Any]
 
-
+@dataclass(frozen=True)
 class Relay:
-    def __init__(self, config: RouterConfig, models: Models, http: aiohttp.ClientSession) -> None:
-        self._config, self._models, self._http = config, models, http
-        self._releases: set[asyncio.Task[None]] = set()
+    """What all requests share."""
+
+    config: RouterConfig
+    pods: Pods
+    models: Models
+    http: aiohttp.ClientSession
+    releases: Releases
+    counters: Counter[str] = field(default_factory=Counter)
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         body = await read_body(request)
-        self._models.check(body.get("model"))
-        body.pop(handoff.FIELD, None)  # a client must not choose whom a pod dials
-        hashes = prefix_hashes(body)
-        hand_off = prompt_chars(body) >= self._config.min_handoff_chars
-        route = choose_route(self._models.pods_for(body.get("model")), hashes, hand_off=hand_off)
-        if route is None:
-            raise ApiError(503, "no decode pod is ready")
-        headers = {"X-Request-Id": request.headers.get("X-Request-Id") or uuid.uuid4().hex}
+        self.models.check(body.get("model"))
+        for internal in (handoff.FIELD, resume.FIELD):  # a client must not choose whom a pod dials
+            body.pop(internal, None)
+        return await _Trip(self, request, body).run()
 
-        with route.decode.busy(), ExitStack() as until_pulled:
-            if route.prefill:
-                name = secrets.token_hex(16)
-                until_pulled.callback(self._release, route.prefill, name)
-                route.prefill.prefixes.add(hashes)
-                with route.prefill.busy():
-                    leg = _prefill_leg(body, name)
-                    async with self._post(route.prefill, request.path, leg, headers) as answer:
+
+class _Trip:
+    def __init__(self, relay: Relay, request: web.Request, body: Json) -> None:
+        self._relay, self._path, self._body = relay, request.path, body
+        self._id = request.headers.get("X-Request-Id") or uuid.uuid4().hex
+        self._headers = {"X-Request-Id": self._id}
+        self._reply = Reply(request, self._headers)
+        self._hashes = prefix_hashes(body)
+        self._hand_off = prompt_chars(body) >= relay.config.min_handoff_chars
+        self._attempts = Attempts()
+        self._lease: Lease | None = None  # until a decode pod has taken it
+        self._fingerprint = ""  # of the last decode pod that answered
+
+    async def run(self) -> web.StreamResponse:
+        try:
+            while True:
+                route = await self._find_route()
+                try:
+                    with route.decode.busy():
+                        return await self._attempt(route)
+                except LegError as failure:
+                    self._log(f"lost decode pod {route.decode.address}: {failure}")
+                    if self._reply.transcript.complete:
+                        return await self._reply.end()
+                    if not isinstance(failure, RefusedError):
+                        self._release()  # it may be spent
+                    self._attempts.decode_failed(route.decode, failure, time.monotonic())
+        except ApiError as error:
+            self._count("failures", f"failed: {error}")
+            return await self._reply.fail(error)
+        finally:
+            self._release()
+
+    async def _find_route(self) -> Route:
+        while True:
+            pods = self._allowed()
+            if self._lease:
+                peers = [pod for pod in pods if pod.identity == self._lease.identity]
+                if route := choose_route(peers, self._hashes, hand_off=False):
+                    return route
+                self._release()
+            if route := choose_route(pods, self._hashes, hand_off=self._hand_off):
+                return route
+            left = (self._attempts.deadline or self._relay.pods.gap_ends) - time.monotonic()
+            if left <= 0:
+                raise self._attempts.error
+            await self._relay.pods.changed(min(left, REST_SECONDS))
+
+    def _allowed(self) -> list[Pod]:
+        if self._reply.begun:
+            serving = self._relay.pods.serving()
+            pods = [pod for pod in serving if pod.identity.fingerprint == self._fingerprint]
+        else:
+            pods = self._relay.models.pods_for(self._body.get("model"))
+        return self._attempts.allowed(pods, time.monotonic())
+
+    async def _attempt(self, route: Route) -> web.StreamResponse:
+        # Read now: by the end of a long prefill, another pod may have the address.
+        pod, identity, incarnation = route.decode, route.decode.identity, route.decode.incarnation
+        resuming = self._reply.begun
+        extra: Json = {}
+        if resuming:
+            self._body.pop("model", None)  # the same weights may have a new name by now
+            extra[resume.FIELD] = self._reply.transcript.resume()
+        elif self._attempts.deadline:
+            self._count("decode_retries", f"trying decode pod {pod.address}")
+        if self._hand_off and not self._lease and (bad := await self._prefill(route, identity)):
+            return bad
+        if self._lease:
+            extra[handoff.FIELD] = self._lease.params
+
+        async with self._post(pod, incarnation, self._body | extra) as answer:
+            if answer.status == 200:
+                self._lease, self._fingerprint = None, identity.fingerprint
+            if resuming:
+                self._count("resumes", f"carried on at {pod.address}")
+            return await self._reply.relay(answer)
+
+    async def _prefill(self, route: Route, identity: Identity) -> web.StreamResponse | None:
+        """Gets a lease if any pod can give one. Returns the answer to a bad request."""
+        pod = route.prefill
+        if pod is None:  # not logged, since a deployment may have no prefill pods at all
+            self._relay.counters["recomputes"] += 1
+        while pod:
+            lease = self._lease = Lease(pod, identity)
+            try:
+                with pod.busy():
+                    async with self._post(pod, pod.incarnation, lease.ask(self._body)) as answer:
                         if answer.status != 200:
-                            return await _copy(answer, headers)
-                        lease = msgspec.json.decode(await answer.read())[handoff.FIELD]
-                body[handoff.FIELD] = lease
-            route.decode.prefixes.add(hashes)
-            async with self._post(route.decode, request.path, body, headers) as answer:
-                if answer.status == 200:
-                    until_pulled.pop_all()
-                if answer.content_type == EVENT_STREAM_HEADERS["Content-Type"]:
-                    return await _stream(request, answer, headers)
-                return await _copy(answer, headers)
-
-    def _release(self, pod: Pod, lease_name: str) -> None:
-        """In the background, since the request's own task may have been cancelled."""
-
-        async def release() -> None:
-            url = f"http://{pod.address}{handoff.LEASES_ROUTE}/{lease_name}"
-            with suppress(aiohttp.ClientError, TimeoutError):  # then the lease expires
-                (await self._http.delete(url, timeout=_RELEASE_TIMEOUT)).release()
-
-        task = asyncio.create_task(release())
-        self._releases.add(task)
-        task.add_done_callback(self._releases.discard)
+                            return await self._reply.relay(answer)
+                        lease.granted(await answer.read())
+                        return None
+            except LegError as failure:
+                self._log(f"lost prefill pod {pod.address}: {failure}")
+                self._release()
+                self._attempts.prefill_failed(pod, failure)
+            if pod := choose_prefill(self._allowed(), identity, self._hashes):
+                self._count("prefill_retries", f"trying prefill pod {pod.address}")
+            else:
+                self._count("recomputes", f"{route.decode.address} computes the prompt itself")
+        return None
 
     @asynccontextmanager
     async def _post(
-        self, pod: Pod, path: str, body: Json, headers: dict[str, str]
+        self, pod: Pod, incarnation: str, body: Json
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        try:
-            async with self._http.post(
-                f"http://{pod.address}{path}",
-                data=aiohttp.BytesPayload(
-                    msgspec.json.encode(body), content_type="application/json"
-                ),
-                headers=headers | {INCARNATION_HEADER: pod.incarnation},
-                timeout=_TIMEOUT,
-            ) as answer:
-                yield answer
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise _lost(error, headers) from error
+        pod.prefixes.add(self._hashes)
+        headers = self._headers | {INCARNATION_HEADER: incarnation, resume.NOTES_HEADER: "1"}
+        async with post(self._relay.http, pod, self._path, body, headers) as answer:
+            # Once one pod has taken the request, another's 4xx is not the client's fault.
+            if self._reply.begun and answer.status != 200:
+                raise UnfitError(pod_error(answer.status, await answer.read()))
+            yield answer
 
+    def _release(self) -> None:
+        if self._lease:
+            self._relay.releases.start(self._lease)
+            self._lease = None
 
-def _prefill_leg(body: Json, lease_name: str) -> Json:
-    ask = handoff.TransferParams(
-        do_remote_decode=True, do_remote_prefill=False, lease_name=lease_name
-    )
-    limits = {"max_tokens": 1, "max_completion_tokens": None, "min_tokens": None}
-    return body | limits | {"stream": False, handoff.FIELD: ask}
+    def _count(self, counter: str, what: str) -> None:
+        self._relay.counters[counter] += 1
+        self._log(what)
 
-
-async def _copy(answer: aiohttp.ClientResponse, headers: dict[str, str]) -> web.Response:
-    kept = {
-        name: answer.headers[name]
-        for name in ("Content-Type", "Retry-After")
-        if name in answer.headers
-    }
-    return web.Response(status=answer.status, body=await answer.read(), headers=headers | kept)
-
-
-async def _stream(
-    request: web.Request, answer: aiohttp.ClientResponse, headers: dict[str, str]
-) -> web.StreamResponse:
-    response = web.StreamResponse(headers=EVENT_STREAM_HEADERS | headers)
-    with suppress(ConnectionError):  # the client left
-        await response.prepare(request)
-        async for events in _whole_events(answer, headers):
-            await response.write(events)
-        await response.write_eof()
-    return response
-
-
-async def _whole_events(
-    answer: aiohttp.ClientResponse, headers: dict[str, str]
-) -> AsyncIterator[bytes]:
-    """A stream that breaks off ends in an error event, never in half of one or in silence."""
-    rest = b""
-    try:
-        while data := await answer.content.readany():
-            events, end, rest = (rest + data).rpartition(b"\n\n")
-            if events:
-                yield events + end
-    except (aiohttp.ClientError, TimeoutError) as error:
-        yield event(_lost(error, headers).body()) + END_OF_STREAM
-
-
-def _lost(error: Exception, headers: dict[str, str]) -> ApiError:
-    log.warning("request %s: lost its pod: %s", headers["X-Request-Id"], error)
-    return ApiError(502, f"the connection to a model pod failed ({type(error).__name__})")
+    def _log(self, what: str) -> None:
+        log.warning("request %s: %s", self._id, what)

@@ -1,30 +1,28 @@
 """The completion routes of a model pod."""
 
 import asyncio
-from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from functools import partial
 
 import msgspec
 from aiohttp import web
 
-from pdserve_runtime.server.choices import Delta, run_choices
+from pdserve_runtime.server.choices import run_choices
 from pdserve_runtime.server.engine_link import EngineLink
 from pdserve_runtime.server.errors import ApiError
 from pdserve_runtime.server.handoff import LEASES_ROUTE, read_handoff
-from pdserve_runtime.server.job import AnyRequest, Job, Served, make_job
+from pdserve_runtime.server.job import AnyRequest, Job, Served, make_job, resume_job
 from pdserve_runtime.server.requests import ChatRequest, CompletionRequest, parse_request
 from pdserve_runtime.server.responses import Answer
+from pdserve_runtime.server.resume import read_resume
 from pdserve_runtime.server.service import (
-    END_OF_STREAM,
-    EVENT_STREAM_HEADERS,
     INCARNATION_HEADER,
-    event,
     models_route,
     read_body,
     unknown_model,
 )
+from pdserve_runtime.server.streaming import stream
 
 
 class Api:
@@ -63,37 +61,22 @@ class Api:
             raise ApiError(503, "this pod is not ready; see its /status", code="not_ready")
         served, link = self._backend
         handoff = read_handoff(body)
+
+        def prepare() -> Job:
+            job = make_job(parse_request(body, kind), handoff, served, self._name)
+            begun = read_resume(body)
+            return resume_job(job, *begun, served) if begun else job
+
         try:
-            job = await asyncio.get_running_loop().run_in_executor(
-                self._tokenizing, lambda: make_job(parse_request(body, kind), handoff, served)
-            )
+            job = await asyncio.get_running_loop().run_in_executor(self._tokenizing, prepare)
         except (ApiError, asyncio.CancelledError):
             if handoff.ticket:
                 link.decline(handoff.ticket)
             raise
-        answer = Answer(job, self._name, served.tokenizer)
+        answer = Answer(job, served.tokenizer)
         async with aclosing(run_choices(job, link, served.tokenizer)) as deltas:
             if job.request.stream:
-                return await _stream(http, job, answer, deltas)
+                return await stream(http, job, answer, deltas)
             async for delta in deltas:
                 answer.collect(delta)
         return web.json_response(body=msgspec.json.encode(answer.whole()))
-
-
-async def _stream(
-    http: web.Request, job: Job, answer: Answer, deltas: AsyncGenerator[Delta]
-) -> web.StreamResponse:
-    first = await anext(deltas)  # until here, a failure can still have its own status
-    response = web.StreamResponse(headers=EVENT_STREAM_HEADERS)
-    with suppress(ConnectionError):  # the client left
-        await response.prepare(http)
-        await response.write(event(answer.chunk(first)))
-        try:
-            async for delta in deltas:
-                await response.write(event(answer.chunk(delta)))
-            if job.request.stream_options.include_usage:
-                await response.write(event(answer.usage_chunk()))
-        except ApiError as error:
-            await response.write(event(error.body()))
-        await response.write_eof(END_OF_STREAM)
-    return response

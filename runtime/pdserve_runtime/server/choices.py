@@ -17,6 +17,7 @@ from pdserve_runtime.server.tokenizer import ModelTokenizer
 from pdserve_runtime.transfer.wire import Ticket
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that choice 1 of one seed is not choice 0 of the next
+_REPLAYED_AT_ONCE = 256  # tokens; more would stall other streams
 
 
 @dataclass
@@ -33,21 +34,25 @@ async def run_choices(
 ) -> AsyncGenerator[Delta]:
     queue: asyncio.Queue[Delta | Exception] = asyncio.Queue()
     prefilled = [asyncio.Event() for _ in job.prompts]
+    leaders = {index // job.request.n: index for index in reversed(job.unfinished)}
+    if job.handoff.ticket and 0 not in leaders:
+        link.decline(job.handoff.ticket)
 
     async def pump(index: int) -> None:
-        prompt, choice = divmod(index, job.request.n)
+        prompt = index // job.request.n
+        handoff = job.handoff if index == leaders.get(0) else Handoff()
         try:
-            if choice:
+            if index != leaders[prompt]:
                 await prefilled[prompt].wait()  # then the prefix cache has the prompt
-            async with aclosing(_one_choice(job, index, link, tokenizer)) as deltas:
+            async with aclosing(_one_choice(job, index, handoff, link, tokenizer)) as deltas:
                 async for delta in deltas:
                     prefilled[prompt].set()
                     queue.put_nowait(delta)
         except Exception as error:
             queue.put_nowait(error)
 
-    unfinished = job.choices
-    tasks = [asyncio.create_task(pump(index)) for index in range(unfinished)]
+    tasks = [asyncio.create_task(pump(index)) for index in job.unfinished]
+    unfinished = len(tasks)
     try:
         while unfinished:
             item = await queue.get()
@@ -61,7 +66,7 @@ async def run_choices(
 
 
 async def _one_choice(
-    job: Job, index: int, link: EngineLink, tokenizer: ModelTokenizer
+    job: Job, index: int, handoff: Handoff, link: EngineLink, tokenizer: ModelTokenizer
 ) -> AsyncGenerator[Delta]:
     prompt, rules = job.prompts[index // job.request.n]
     seed = (rules.seed + index % job.request.n * _SEED_STRIDE) % (1 << 64)
@@ -71,9 +76,14 @@ async def _one_choice(
     text = TextStream(
         tokenizer.inner, before, job.stops, skip_special=job.request.skip_special_tokens
     )
-    handoff = Handoff() if index else job.handoff
+    sent = job.sent[index].tokens
     count = 0
-    outputs = link.generate(prompt, rules, handoff)
+    # The client has this text, but for part of a character or of a stop string that is held back.
+    for count, earlier in enumerate(sent, 1):
+        text.add(earlier, may_stop=count > rules.min_tokens)
+        if count % _REPLAYED_AT_ONCE == 0:
+            await asyncio.sleep(0)
+    outputs = link.generate(prompt, rules, handoff, tuple(sent))
     async with aclosing(outputs):
         async for output in outputs:
             delta = Delta(index, ticket=output.ticket)

@@ -23,7 +23,7 @@ class EngineLink:
         self._closed = False
 
     async def generate(
-        self, prompt: list[int], sampling: Sampling, handoff: Handoff
+        self, prompt: list[int], sampling: Sampling, handoff: Handoff, generated: tuple[int, ...]
     ) -> AsyncGenerator[Output]:
         """Closing the generator early frees the request's blocks."""
         request_id = next(self._ids)
@@ -34,7 +34,9 @@ class EngineLink:
                 self._named.popitem(last=False)
         if self._closed:
             queue.put_nowait(None)
-        self._send(Submit(request_id, prompt, sampling, handoff.wants_lease, handoff.ticket))
+        self._send(
+            Submit(request_id, prompt, sampling, handoff.wants_lease, handoff.ticket, generated)
+        )
         finished = False
         try:
             while not finished:

@@ -11,12 +11,12 @@ class ApiError(Exception):
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self._param, self._code = status, param, code
+        self.status, self._param, self.code = status, param, code
 
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {
-            "error": {"message": str(self), "type": kind, "param": self._param, "code": self._code}
+            "error": {"message": str(self), "type": kind, "param": self._param, "code": self.code}
         }
 
     def response(self) -> web.Response:

@@ -1,11 +1,15 @@
 """A request in the engine's terms: token ids and sampling rules, checked against the model."""
 
+import hashlib
 import secrets
-from dataclasses import dataclass
+import time
+import uuid
+from dataclasses import dataclass, replace
 
 import msgspec
 
 from pdserve_runtime.engine.messages import Sampling
+from pdserve_runtime.server import resume
 from pdserve_runtime.server.errors import ApiError
 from pdserve_runtime.server.handoff import Handoff
 from pdserve_runtime.server.requests import (
@@ -13,6 +17,7 @@ from pdserve_runtime.server.requests import (
     ChatRequest,
     CompletionRequest,
 )
+from pdserve_runtime.server.resume import Origin, Sent
 from pdserve_runtime.server.tokenizer import ModelTokenizer
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -32,13 +37,15 @@ class Job:
     prompts: list[tuple[list[int], Sampling]]
     stops: list[str]
     handoff: Handoff  # of the first prompt
+    origin: Origin
+    sent: list[Sent]  # for each choice, by the pods that had the stream before
 
     @property
-    def choices(self) -> int:
-        return len(self.prompts) * self.request.n
+    def unfinished(self) -> list[int]:
+        return [index for index, sent in enumerate(self.sent) if not sent.finished]
 
 
-def make_job(request: AnyRequest, handoff: Handoff, served: Served) -> Job:
+def make_job(request: AnyRequest, handoff: Handoff, served: Served, model: str) -> Job:
     prompts = _tokenize(request, served)
     if handoff.wants_lease:
         # A lease covers one prompt. Routers may leave the client's other wishes in this leg.
@@ -49,12 +56,47 @@ def make_job(request: AnyRequest, handoff: Handoff, served: Served) -> Job:
     _check_tokens("stop_token_ids", request.stop_token_ids, served)
     _check_tokens("logit_bias", list(request.logit_bias), served)
     stops = [request.stop] if isinstance(request.stop, str) else request.stop
+    rules = [_sampling(request, prompt, served) for prompt in prompts]
+    origin = Origin(
+        id=f"{'chatcmpl' if isinstance(request, ChatRequest) else 'cmpl'}-{uuid.uuid4().hex}",
+        created=int(time.time()),
+        model=model,
+        prompts_digest=hashlib.sha256(msgspec.json.encode(prompts)).hexdigest()[:32],
+        seeds=[one.seed for one in rules],
+    )
     return Job(
         request=request,
-        prompts=[(prompt, _sampling(request, prompt, served)) for prompt in prompts],
+        prompts=list(zip(prompts, rules, strict=True)),
         stops=[stop for stop in stops if stop],
         handoff=handoff,
+        origin=origin,
+        sent=[Sent() for _ in range(len(prompts) * request.n)],
     )
+
+
+def resume_job(job: Job, origin: Origin, sent: dict[int, Sent], served: Served) -> Job:
+    """The rest of an answer that another pod began."""
+    if origin.prompts_digest != job.origin.prompts_digest or len(origin.seeds) != len(job.prompts):
+        raise _cannot_resume("this pod makes other tokens of the prompt")
+    prompts = [
+        (prompt, msgspec.structs.replace(rules, seed=seed))
+        for (prompt, rules), seed in zip(job.prompts, origin.seeds, strict=True)
+    ]
+    so_far = [sent.get(index, nothing) for index, nothing in enumerate(job.sent)]
+    job = replace(job, prompts=prompts, origin=origin, sent=so_far)
+    if not job.request.stream or job.handoff.wants_lease or not job.unfinished:
+        raise _cannot_resume("it is not an unfinished stream")
+    for index, choice in enumerate(job.sent):
+        _check_tokens(resume.FIELD, choice.tokens, served)
+        rules = prompts[index // job.request.n][1]
+        ended = len(choice.tokens) >= rules.max_tokens or {*choice.tokens} & {*rules.stop_tokens}
+        if ended and not choice.finished:
+            raise _cannot_resume("this pod would have ended it earlier")
+    return job
+
+
+def _cannot_resume(reason: str) -> ApiError:
+    return ApiError(409, f"cannot carry the answer on: {reason}", code="cannot_resume")
 
 
 def _tokenize(request: AnyRequest, served: Served) -> list[list[int]]:

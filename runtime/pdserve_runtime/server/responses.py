@@ -1,8 +1,6 @@
 """The JSON of answers, whole or streamed."""
 
 import functools
-import time
-import uuid
 from collections import Counter
 from typing import Any
 
@@ -20,20 +18,20 @@ Json = dict[str, Any]
 
 
 class Answer:
-    def __init__(self, job: Job, model: str, tokenizer: ModelTokenizer) -> None:
+    def __init__(self, job: Job, tokenizer: ModelTokenizer) -> None:
         self._job = job
         self._chat = isinstance(job.request, ChatRequest)
-        self._head = {
-            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
+        self._head = {"id": job.origin.id, "created": job.origin.created, "model": job.origin.model}
         self._chunk_kind = "chat.completion.chunk" if self._chat else "text_completion"
         self._generated: Counter[int] = Counter()
         self._offsets: Counter[int] = Counter()
         self._collected: dict[int, Json] = {}
         self._ticket: Ticket | None = None
         self._spell = functools.lru_cache(maxsize=4096)(tokenizer.token_bytes)
+        for index, sent in enumerate(job.sent):
+            self._generated[index] = len(sent.tokens)
+            if not self._chat and job.prompts[0][1].logprobs is not None:
+                self._offsets[index] = sum(len(self._text(token)) for token in sent.tokens)
 
     def collect(self, delta: Delta) -> None:
         """Builds the whole answer as it comes: doing so at the end would stall other streams."""

@@ -53,9 +53,15 @@ def cancel_on_signals(first: Callable[[], None] = lambda: None) -> None:
 
 
 @asynccontextmanager
-async def listen(host: str, port: int, routes: list[web.RouteDef]) -> AsyncIterator[None]:
+async def listen(
+    host: str,
+    port: int,
+    routes: list[web.RouteDef],
+    extend: Callable[[web.Application], None] = lambda _: None,
+) -> AsyncIterator[web.AppRunner]:
     app = web.Application(middlewares=[openai_errors], client_max_size=MAX_BODY_BYTES)
     app.add_routes(routes)
+    extend(app)
     # Cancelling the handler of a client that left is what frees its blocks.
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
     await runner.setup()
@@ -64,7 +70,7 @@ async def listen(host: str, port: int, routes: list[web.RouteDef]) -> AsyncItera
             await web.TCPSite(runner, host or None, port, backlog=1024).start()
         except OSError as error:
             raise FatalError("PortInUse", f"cannot listen on port {port}: {error}") from error
-        yield
+        yield runner
     finally:
         await runner.cleanup()
 

@@ -1,0 +1,84 @@
+"""One request to one pod, and the ways in which it fails."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from pdserve_runtime.router.pods import Pod
+from pdserve_runtime.server.errors import ApiError
+
+# An answer that is not streamed is silent until it is whole.
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=1800)
+_REFUSAL_CODES = ("draining", "not_ready", "wrong_pod")
+
+Json = dict[str, Any]
+
+
+class LegError(Exception):
+    def __init__(self, error: ApiError) -> None:
+        super().__init__(str(error))
+        self.error = error
+
+
+class RefusedError(LegError):
+    """The pod did not start on the request, so a lease is untouched and the request blameless."""
+
+
+class UnfitError(LegError):
+    """The pod will never take this stream over, though another may."""
+
+
+class LostError(LegError):
+    """The pod failed while it had the request, perhaps because of it."""
+
+
+class _Problem(msgspec.Struct):
+    message: str
+    code: str | None = None
+
+
+class _ErrorBody(msgspec.Struct):
+    error: _Problem
+
+
+def pod_error(status: int, body: bytes) -> ApiError:
+    try:
+        problem = msgspec.json.decode(body, type=_ErrorBody).error
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        problem = _Problem(f"a model pod answered {status}")
+    return ApiError(status, problem.message, code=problem.code)
+
+
+@asynccontextmanager
+async def post(
+    http: aiohttp.ClientSession, pod: Pod, path: str, body: Json, headers: dict[str, str]
+) -> AsyncIterator[aiohttp.ClientResponse]:
+    """Gives an answer below 500. Any failure of the pod, also within the block, is a LegError."""
+    if not pod.serving:
+        raise RefusedError(ApiError(503, "the pod is no longer ready"))
+    data = aiohttp.BytesPayload(msgspec.json.encode(body), content_type="application/json")
+    try:
+        async with (
+            pod.while_alive(),
+            http.post(
+                f"http://{pod.address}{path}",
+                data=data,
+                headers=headers,
+                timeout=_TIMEOUT,
+            ) as answer,
+        ):
+            if answer.status >= 500:
+                error = pod_error(answer.status, await answer.read())
+                raise RefusedError(error) if error.code in _REFUSAL_CODES else LostError(error)
+            yield answer
+    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+        raise RefusedError(_broken(error)) from error
+    except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
+        raise LostError(_broken(error)) from error
+
+
+def _broken(error: Exception) -> ApiError:
+    return ApiError(502, f"the connection to a model pod failed ({type(error).__name__})")

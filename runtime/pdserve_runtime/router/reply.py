@@ -1,0 +1,52 @@
+"""The client's side of a request. A stream outlives the pods that feed it."""
+
+from contextlib import suppress
+
+import aiohttp
+from aiohttp import web
+
+from pdserve_runtime.router.legs import LostError
+from pdserve_runtime.router.transcript import Transcript
+from pdserve_runtime.server.errors import ApiError
+from pdserve_runtime.server.resume import ORIGIN_HEADER
+from pdserve_runtime.server.service import END_OF_STREAM, EVENT_STREAM_HEADERS, event
+
+
+class Reply:
+    def __init__(self, request: web.Request, headers: dict[str, str]) -> None:
+        self._request, self._headers = request, headers
+        self._stream = web.StreamResponse(headers=EVENT_STREAM_HEADERS | headers)
+        self.transcript = Transcript()
+        self.begun = False  # whether the client has part of an answer
+
+    async def relay(self, answer: aiohttp.ClientResponse) -> web.StreamResponse:
+        if answer.content_type != EVENT_STREAM_HEADERS["Content-Type"]:
+            headers = self._headers | {"Content-Type": answer.headers.get("Content-Type", "")}
+            return web.Response(status=answer.status, body=await answer.read(), headers=headers)
+        transcript, stream = self.transcript, self._stream
+        transcript.begin_leg(answer.headers.get(ORIGIN_HEADER, ""))
+        while data := await answer.content.readany():
+            if not (events := transcript.take(data)):
+                continue
+            try:
+                if not self.begun:
+                    self.begun = True
+                    await stream.prepare(self._request)
+                if transcript.complete:
+                    return await self.end(events)
+                await stream.write(events)
+            except ConnectionError:  # the client left
+                return stream
+        raise LostError(transcript.why_incomplete())
+
+    async def fail(self, error: ApiError) -> web.StreamResponse:
+        if not self.begun:
+            response = error.response()
+            response.headers.update(self._headers)
+            return response
+        return await self.end(event(error.body()) + END_OF_STREAM)
+
+    async def end(self, last: bytes = b"") -> web.StreamResponse:
+        with suppress(ConnectionError):
+            await self._stream.write_eof(last)
+        return self._stream
