@@ -55,10 +55,6 @@ spec:
         type: object
         required:
         - spec
-        x-kubernetes-validations:
-        - rule: size(self.metadata.name) <= 63 && self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
-          message: 'metadata.name must be a valid Service name: at most 63 lower-case letters, digits
-            and ''-'', starting with a letter and not ending with ''-'''
         properties:
           apiVersion:
             type: string
@@ -154,7 +150,7 @@ spec:
                 description: The image of the model pods; by default the chart's CPU or GPU runtime image.
               prefill:
                 type: object
-                x-kubernetes-validations: &id001
+                x-kubernetes-validations:
                 - fieldPath: .resources
                   message: set gpus instead of nvidia.com/gpu
                   rule: '!(''nvidia.com/gpu'' in self.?resources.?requests.orValue({})) && !(''nvidia.com/gpu''
@@ -165,7 +161,7 @@ spec:
                 properties:
                   replicas:
                     default: 1
-                    description: The number of pods.
+                    description: The number of pods, unless a PDScaler sets it.
                     maximum: 10000
                     minimum: 0
                     type: integer
@@ -180,7 +176,7 @@ spec:
                     description: Requests and limits of the `runtime` container, GPUs aside.
                     properties:
                       requests:
-                        default: &id002 {}
+                        default: {}
                         description: What the scheduler reserves, by resource name.
                         type: object
                         additionalProperties:
@@ -188,7 +184,7 @@ spec:
                           pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|[MGTPE]|[KMGTPE]i|[eE][0-9]{1,2})?$
                           x-kubernetes-int-or-string: true
                       limits:
-                        default: &id003 {}
+                        default: {}
                         description: The most that the container may use, by resource name.
                         type: object
                         additionalProperties:
@@ -201,7 +197,7 @@ spec:
                     minimum: 1
                     type: integer
                   args:
-                    default: &id004 []
+                    default: []
                     description: Extra flags for the engine, such as ["--threads", "4"].
                     items:
                       type: string
@@ -218,32 +214,36 @@ spec:
                         description: Labels and annotations for each pod.
                         properties:
                           labels:
-                            default: &id005 {}
+                            default: {}
                             description: Labels to add to each pod.
                             type: object
                             additionalProperties:
                               type: string
                           annotations:
-                            default: &id006 {}
+                            default: {}
                             description: Annotations to add to each pod.
                             type: object
                             additionalProperties:
                               type: string
                       spec:
-                        default: &id007 {}
+                        default: {}
                         description: Part of a pod's spec. The container is `runtime` in a model pod,
                           `router` in a router.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
               decode:
                 type: object
-                x-kubernetes-validations: *id001
+                x-kubernetes-validations:
+                - fieldPath: .resources
+                  message: set gpus instead of nvidia.com/gpu
+                  rule: '!(''nvidia.com/gpu'' in self.?resources.?requests.orValue({})) && !(''nvidia.com/gpu''
+                    in self.?resources.?limits.orValue({}))'
                 default: {}
                 description: The pods that generate tokens.
                 properties:
                   replicas:
                     default: 1
-                    description: The number of pods.
+                    description: The number of pods, unless a PDScaler sets it.
                     maximum: 10000
                     minimum: 0
                     type: integer
@@ -258,7 +258,7 @@ spec:
                     description: Requests and limits of the `runtime` container, GPUs aside.
                     properties:
                       requests:
-                        default: *id002
+                        default: {}
                         description: What the scheduler reserves, by resource name.
                         type: object
                         additionalProperties:
@@ -266,7 +266,7 @@ spec:
                           pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|[MGTPE]|[KMGTPE]i|[eE][0-9]{1,2})?$
                           x-kubernetes-int-or-string: true
                       limits:
-                        default: *id003
+                        default: {}
                         description: The most that the container may use, by resource name.
                         type: object
                         additionalProperties:
@@ -279,7 +279,7 @@ spec:
                     minimum: 1
                     type: integer
                   args:
-                    default: *id004
+                    default: []
                     description: Extra flags for the engine, such as ["--threads", "4"].
                     items:
                       type: string
@@ -296,19 +296,19 @@ spec:
                         description: Labels and annotations for each pod.
                         properties:
                           labels:
-                            default: *id005
+                            default: {}
                             description: Labels to add to each pod.
                             type: object
                             additionalProperties:
                               type: string
                           annotations:
-                            default: *id006
+                            default: {}
                             description: Annotations to add to each pod.
                             type: object
                             additionalProperties:
                               type: string
                       spec:
-                        default: *id007
+                        default: {}
                         description: Part of a pod's spec. The container is `runtime` in a model pod,
                           `router` in a router.
                         type: object
@@ -385,7 +385,7 @@ spec:
                 properties:
                   replicas:
                     default: 1
-                    description: The number of pods.
+                    description: The number of pods, unless a PDScaler sets it.
                     maximum: 10000
                     minimum: 0
                     type: integer
@@ -396,7 +396,7 @@ spec:
                       50m and 128Mi.
                     properties:
                       requests:
-                        default: *id002
+                        default: {}
                         description: What the scheduler reserves, by resource name.
                         type: object
                         additionalProperties:
@@ -404,7 +404,7 @@ spec:
                           pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|[MGTPE]|[KMGTPE]i|[eE][0-9]{1,2})?$
                           x-kubernetes-int-or-string: true
                       limits:
-                        default: *id003
+                        default: {}
                         description: The most that the container may use, by resource name.
                         type: object
                         additionalProperties:
@@ -423,19 +423,19 @@ spec:
                         description: Labels and annotations for each pod.
                         properties:
                           labels:
-                            default: *id005
+                            default: {}
                             description: Labels to add to each pod.
                             type: object
                             additionalProperties:
                               type: string
                           annotations:
-                            default: *id006
+                            default: {}
                             description: Annotations to add to each pod.
                             type: object
                             additionalProperties:
                               type: string
                       spec:
-                        default: *id007
+                        default: {}
                         description: Part of a pod's spec. The container is `runtime` in a model pod,
                           `router` in a router.
                         type: object
@@ -471,11 +471,39 @@ spec:
                   fails.
                 minimum: 1
                 type: integer
+              drainTimeoutSeconds:
+                default: 300
+                description: How long a stopping pod may take to finish its requests and hand over its
+                  KV.
+                maximum: 86400
+                minimum: 0
+                type: integer
               rollout:
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .maxUnavailable
+                  message: may not be 0 when maxSurge is, or no pod could ever be replaced
+                  rule: '!(has(self.maxSurge) && has(self.maxUnavailable) && (self.maxSurge == 0 || self.maxSurge
+                    == ''0%'') && (self.maxUnavailable == 0 || self.maxUnavailable == ''0%''))'
                 default: {}
-                description: When pods are replaced.
+                description: When and how fast pods are replaced.
                 properties:
+                  maxSurge:
+                    default: 1
+                    description: How many pods each role may have above its replicas. A percentage rounds
+                      up.
+                    maxLength: 4
+                    minimum: 0
+                    pattern: ^(100|[1-9]?[0-9])%$
+                    x-kubernetes-int-or-string: true
+                  maxUnavailable:
+                    default: 0
+                    description: How many Ready pods each role may have below its replicas. A percentage
+                      rounds down.
+                    maxLength: 4
+                    minimum: 0
+                    pattern: ^(100|[1-9]?[0-9])%$
+                    x-kubernetes-int-or-string: true
                   restartedAt:
                     maxLength: 1024
                     minLength: 1
@@ -505,7 +533,7 @@ spec:
                 description: Chart defaults that changed since this revision began. rollout.restartedAt
                   takes them up.
               prefill:
-                required: &id008
+                required:
                 - replicas
                 - readyReplicas
                 - updatedReplicas
@@ -526,7 +554,11 @@ spec:
                     description: Ready pods over wanted pods.
                     type: string
               decode:
-                required: *id008
+                required:
+                - replicas
+                - readyReplicas
+                - updatedReplicas
+                - summary
                 type: object
                 description: The decode pods.
                 properties:
@@ -543,7 +575,11 @@ spec:
                     description: Ready pods over wanted pods.
                     type: string
               router:
-                required: *id008
+                required:
+                - replicas
+                - readyReplicas
+                - updatedReplicas
+                - summary
                 type: object
                 description: The router pods.
                 properties:
@@ -571,7 +607,7 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: Ready, Progressing or Degraded.
+                      description: What the condition is about.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -594,8 +630,12 @@ spec:
                       format: date-time
                       type: string
                 type: array
-                description: 'Ready: it can serve. Progressing: pods differ from the spec. Degraded: something
-                  fails.'
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+                description: 'Ready: it can serve. Progressing: pods differ from the spec. Degraded: something
+                  fails.'
+        x-kubernetes-validations:
+        - rule: size(self.metadata.name) <= 63 && self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
+          message: 'metadata.name must be a valid Service name: at most 63 lower-case letters, digits
+            and ''-'', starting with a letter and not ending with ''-'''

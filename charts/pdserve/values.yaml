@@ -34,7 +34,11 @@ modelPods:
   priorityClassName: ""
   runtimeClassName: ""
 
+# Work in this namespace alone, with no cluster-wide rights. Empty: in every namespace.
+watchNamespace: ""
+
 operator:
+  replicas: 2 # one leads, and the rest stand by
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 512Mi}
@@ -44,5 +48,5 @@ operator:
   podAnnotations: {}
 
 crds:
-  # Turn off to apply crds/ yourself. Uninstalling never removes the CRD.
+  # Turn off to apply crds/ yourself. Uninstalling never removes the CRDs.
   install: true

@@ -77,7 +77,7 @@ def _programs(deployment: PDDeployment, port: int) -> list[Program]:
 
     discovery = StaticDiscovery(addresses=[f"{HOST}:{program.port}" for program in programs])
     router = router_config(deployment).model_copy(
-        update={"host": HOST, "port": port, "discovery": discovery}
+        update={"host": HOST, "port": port, "admin_port": None, "discovery": discovery}
     )
     env = {CONFIG_ENV: router.model_dump_json()}
     return [*programs, Program("router", port, list(ROUTER_COMMAND), env)]

@@ -1,5 +1,6 @@
 """The `pdserve` command. Each subcommand imports what it needs, so that the rest start fast."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -61,21 +62,43 @@ def local(
 @app.command()
 def operator(
     defaults: ChartDefaults = "{}",
+    namespace: Annotated[
+        str | None, typer.Option(help="Work in this namespace alone, and not in all.")
+    ] = None,
+    lease: Annotated[
+        str | None,
+        typer.Option(metavar="NAMESPACE/NAME", help="Work only while holding this Lease."),
+    ] = None,
+    resync_seconds: Annotated[
+        float, typer.Option(min=0.1, help="The time between full lists.")
+    ] = 30,
     health_port: Annotated[int, typer.Option(min=1, max=65535, help="Serves /healthz.")] = 8080,
 ) -> None:
     """Run the operator, as its pod's service account or in the current kubeconfig context."""
     import asyncio
     import logging
 
-    from pdserve_operator.kube import StartError
-    from pdserve_operator.main import run
+    from pdserve_operator.kube import ApiError, StartError
+    from pdserve_operator.leadership import LeadershipLost
+    from pdserve_operator.main import Settings, run
+    from pdserve_operator.objects import Key
+    from pdserve_runtime.errors import ungrouped
 
+    if lease is not None and not re.fullmatch(r"[^/]+/[^/]+", lease):
+        _fail(f"--lease must be NAMESPACE/NAME, not {lease!r}")
+    settings = Settings(
+        defaults=_parse_defaults(defaults),
+        namespace=namespace,
+        lease=Key(*lease.split("/")) if lease else None,
+        health_port=health_port,
+        resync_seconds=resync_seconds,
+    )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    for chatty in ("kopf", "aiohttp.access"):  # a line for every event and every probe
-        logging.getLogger(chatty).setLevel(logging.WARNING)
+    logging.getLogger("kopf").setLevel(logging.WARNING)  # it has a line for every event
     try:
-        asyncio.run(run(_parse_defaults(defaults), health_port=health_port))
-    except StartError as error:
+        with ungrouped():
+            asyncio.run(run(settings))
+    except (ApiError, LeadershipLost, StartError) as error:
         _fail(str(error))
 
 

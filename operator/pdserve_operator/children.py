@@ -1,19 +1,21 @@
 """Writes to a deployment's children: only to those that it owns, and only when they differ."""
 
-import asyncio
-from collections.abc import Sequence
+from collections import defaultdict
 
 from pdserve_operator import events
 from pdserve_operator.kube import FIELD_MANAGER, ApiError, Kube
 from pdserve_operator.objects import (
+    Key,
     Object,
     controller_uid,
     digest,
     is_terminating,
     name_of,
     uid_of,
+    version_of,
 )
 from pdserve_operator.status import Finding
+from pdserve_operator.store import Store
 
 # By child: hashes of what was last applied and of what the API server made of it. While both
 # still match there is nothing to write. Losing this costs one apply that changes nothing.
@@ -35,37 +37,50 @@ class Blocked(Exception):
 
 
 class Children:
-    """The writes of one reconcile."""
+    """The writes of one reconcile. Each is safe even if the store is behind."""
 
-    def __init__(self, kube: Kube, parent: Object, applied: Applied) -> None:
-        self._kube = kube
-        self._parent = parent
-        self._applied = applied
+    def __init__(self, kube: Kube, store: Store, parent: Object, applied: Applied) -> None:
+        self._kube, self._store, self._parent, self._applied = kube, store, parent, applied
+        self._key = Key(parent["metadata"]["namespace"], name_of(parent))
+        self._done: defaultdict[str, list[str]] = defaultdict(list)
 
-    async def apply_all(self, desired: Sequence[Object], known: Sequence[Object]) -> list[Object]:
-        """Returns the live children. `known` holds those that the caller has read already."""
-        by_title = {_title(obj): obj for obj in known}
-        live = await asyncio.gather(*(self._read(obj, by_title) for obj in desired))
-        # Check every name before the first write, or the router might be bound to another's Role.
-        for found in live:
-            if found and controller_uid(found) != uid_of(self._parent):
-                message = f"{_title(found)} exists and does not belong to this PDDeployment"
-                raise Blocked("NameConflict", message)
-        for title in self._applied.keys() - map(_title, desired):
-            del self._applied[title]
-        return [await self._apply(*pair) for pair in zip(desired, live, strict=True)]
+    async def apply(self, desired: Object) -> Object:
+        """Returns the live child."""
+        kind, name = desired["kind"], name_of(desired)
+        live = next((o for o in self._store.of(self._key, kind) if name_of(o) == name), None)
+        if live is None or self._is_ours(live):
+            try:
+                return await self._apply(desired, live)
+            except ApiError as error:
+                if error.code != 409:
+                    raise
+        # The store is behind, or the object that has this name lacks our label.
+        live = await self._kube.get(kind, self._key.namespace, name)
+        if live and not self._is_ours(live):
+            message = f"{_title(live)} exists and does not belong to this PDDeployment"
+            raise Blocked("NameConflict", message)
+        return await self._apply(desired, live)
 
     async def scale(self, replica_set: Object, replicas: int) -> None:
-        await self._kube.set_field(replica_set, "/spec/replicas", replicas, "scale")
-        await self._record("Scaled", f"{_title(replica_set)} to {replicas}")
+        scale = await self._kube.set_field(replica_set, "/spec/replicas", replicas, "scale")
+        metadata = replica_set["metadata"] | {"resourceVersion": str(version_of(scale))}
+        spec = replica_set["spec"] | {"replicas": replicas}
+        self._store.put(replica_set | {"metadata": metadata, "spec": spec})
+        self._done["Scaled"].append(f"{_title(replica_set)} to {replicas}")
 
     async def delete(self, child: Object) -> None:
         await self._kube.delete(child)
-        await self._record("Deleted", _title(child))
+        self._store.remove(child, version_of(child))
+        self._applied.pop(_title(child), None)
+        self._done["Deleted"].append(_title(child))
 
-    async def _read(self, obj: Object, known: dict[str, Object]) -> Object | None:
-        address = obj["kind"], obj["metadata"]["namespace"], name_of(obj)
-        return known.get(_title(obj)) or await self._kube.get(*address)
+    async def record(self) -> None:
+        """One event for each kind of write."""
+        for reason, titles in self._done.items():
+            await events.record(self._kube, self._parent, reason, ", ".join(titles))
+
+    def _is_ours(self, obj: Object) -> bool:
+        return controller_uid(obj) == uid_of(self._parent)
 
     async def _apply(self, desired: Object, live: Object | None) -> Object:
         title, wanted = _title(desired), digest(desired)
@@ -78,11 +93,17 @@ class Children:
             if error.code in _PASSING_ERRORS:
                 raise
             raise Blocked("ChildRejected", f"{title}: {error}") from error
+        self._store.put(result)
         self._applied[title] = wanted, _content(result)
         if live is None:
-            await self._record("Created", title)
+            self._done["Created"].append(title)
         elif _content(result) != _content(live):
-            await self._record("Repaired" if last and last[0] == wanted else "Updated", title)
+            if last and last[0] == wanted:
+                self._done["Repaired"].append(title)
+            elif _replicas(result) != _replicas(live):
+                self._done["Scaled"].append(f"{title} to {_replicas(result)}")
+            else:
+                self._done["Updated"].append(title)
         return result
 
     async def _write(self, desired: Object, live: Object | None) -> Object:
@@ -105,12 +126,13 @@ class Children:
             metadata["resourceVersion"] = "1"
         return await self._kube.apply(desired | {"metadata": metadata})
 
-    async def _record(self, reason: str, message: str) -> None:
-        await events.record(self._kube, self._parent, reason, message)
-
 
 def _title(obj: Object) -> str:
     return f"{obj['kind']} {name_of(obj)}"
+
+
+def _replicas(obj: Object) -> object:
+    return obj.get("spec", {}).get("replicas")
 
 
 def _content(obj: Object) -> str:

@@ -4,7 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from pdserve_operator.api.names import POD_ROLES, REVISION_LABEL, ROLE_LABEL, PodRole
+from pdserve_operator.api.names import (
+    NO_PEER,
+    POD_ROLES,
+    REVISION_LABEL,
+    ROLE_LABEL,
+    TRANSFER_GATE,
+    PodRole,
+)
 from pdserve_operator.objects import (
     Object,
     condition_of,
@@ -14,7 +21,6 @@ from pdserve_operator.objects import (
     name_of,
     uid_of,
 )
-from pdserve_operator.plan import SetState
 
 _RECOVERY_TIME = timedelta(minutes=5)
 _FIRST_STATUS_LAG = timedelta(seconds=2)  # a new pod's conditions are dated about when it starts
@@ -32,6 +38,12 @@ def is_recovering(pod: Object, now: datetime) -> bool:
         return False
     since = datetime.fromisoformat(changed)
     return since > max(datetime.fromisoformat(started) + _FIRST_STATUS_LAG, now - _RECOVERY_TIME)
+
+
+def serves_alone(pod: Object) -> bool:
+    """It passed the transfer gate only because it had no peer."""
+    gate = condition_of(pod, TRANSFER_GATE)
+    return (gate.get("status"), gate.get("reason")) == ("True", NO_PEER)
 
 
 def unschedulable_message(pod: Object) -> str | None:
@@ -55,6 +67,14 @@ class PodSet:
         return role
 
     @property
+    def revision(self) -> str:
+        return str(self.replica_set["metadata"]["labels"].get(REVISION_LABEL, ""))
+
+    @property
+    def replicas(self) -> int:
+        return int(self.replica_set["spec"]["replicas"])
+
+    @property
     def active(self) -> list[Object]:
         return [pod for pod in self.pods if not is_terminating(pod)]
 
@@ -68,17 +88,23 @@ class PodSet:
         failure = condition_of(self.replica_set, "ReplicaFailure")
         return failure.get("message", "") if failure.get("status") == "True" else None
 
-    def state(self, now: datetime) -> SetState:
-        return SetState(
-            name=self.name,
-            role=self.role,
-            revision=self.replica_set["metadata"]["labels"].get(REVISION_LABEL, ""),
-            replicas=self.replica_set["spec"]["replicas"],
-            ready=self.ready,
-            recovering=sum(is_recovering(pod, now) for pod in self.active),
-            needs_room="exceeded quota" in (self.create_failure or "")
-            or any("Insufficient" in (unschedulable_message(pod) or "") for pod in self.active),
+    @property
+    def needs_room(self) -> bool:
+        return "exceeded quota" in (self.create_failure or "") or any(
+            "Insufficient" in (unschedulable_message(pod) or "") for pod in self.active
         )
+
+    def overdue(self, deadline: datetime) -> int:
+        """How many pods have been missing, or not Ready, since before `deadline`."""
+
+        def late(obj: Object, condition_type: str) -> bool:
+            since = condition_of(obj, condition_type).get("lastTransitionTime") or created_at(obj)
+            return datetime.fromisoformat(since) < deadline
+
+        count = sum(not is_ready(pod) and late(pod, "Ready") for pod in self.active)
+        if self.create_failure is not None and late(self.replica_set, "ReplicaFailure"):
+            count += max(0, self.replicas - len(self.active))
+        return count
 
 
 def pod_sets(owner_uid: str, replica_sets: Iterable[Object], pods: list[Object]) -> list[PodSet]:

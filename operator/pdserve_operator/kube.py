@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 from kubernetes.aio import config
@@ -14,21 +14,25 @@ from kubernetes.aio.dynamic import DynamicClient
 from kubernetes.aio.dynamic.exceptions import DynamicApiError
 
 from pdserve_operator.api import names
-from pdserve_operator.objects import Object, name_of, uid_of
+from pdserve_operator.objects import Object, name_of, slim, uid_of, version_of
 
 FIELD_MANAGER = "pdserve"
 REQUEST_TIMEOUT_SECONDS = 15
+_PAGE_ITEMS = 250
 
 # Group version and plural by kind. They are fixed, which saves discovery and its cache file.
 RESOURCES = {
     names.KIND: (names.API_VERSION, names.PLURAL),
+    names.SCALER_KIND: (names.API_VERSION, names.SCALER_PLURAL),
     "ReplicaSet": ("apps/v1", "replicasets"),
     "Pod": ("v1", "pods"),
     "Service": ("v1", "services"),
     "ServiceAccount": ("v1", "serviceaccounts"),
     "Role": ("rbac.authorization.k8s.io/v1", "roles"),
     "RoleBinding": ("rbac.authorization.k8s.io/v1", "rolebindings"),
+    "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
     "Event": ("v1", "events"),
+    "Lease": ("coordination.k8s.io/v1", "leases"),
 }
 
 
@@ -44,12 +48,18 @@ class StartError(Exception):
     """There is no cluster to work on."""
 
 
+class Listing(NamedTuple):
+    items: list[Object]
+    version: int  # it shows every write up to this one
+
+
 def timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 class Kube:
     def __init__(self, client: ApiClient) -> None:
+        self.api_client = client
         self._client: Any = DynamicClient(client)  # type: ignore[no-untyped-call]
 
     async def get(self, kind: str, namespace: str, name: str) -> Object | None:
@@ -60,12 +70,20 @@ class Kube:
                 return None
             raise
 
-    async def find(
-        self, kind: str, namespace: str | None = None, labels: str | None = None
-    ) -> list[Object]:
-        found = await self._request("get", _path(kind, namespace), label_selector=labels)
+    async def find(self, kind: str, namespace: str | None, labels: str | None = None) -> Listing:
         header = {"apiVersion": RESOURCES[kind][0], "kind": kind}  # a list's items come without
-        return [header | item for item in found["items"]]
+        items, token = [], None
+        while True:
+            page = await self._request(
+                "get",
+                _path(kind, namespace),
+                label_selector=labels,
+                limit=_PAGE_ITEMS,
+                _continue=token,
+            )
+            items += [slim(header | item) for item in page["items"]]
+            if not (token := page["metadata"].get("continue")):
+                return Listing(items, version_of(page))
 
     async def create(self, obj: Object) -> Object:
         return await self._request("post", _path(obj["kind"], obj["metadata"]["namespace"]), obj)
@@ -81,10 +99,10 @@ class Kube:
         ]
         return await self._patch(obj, operations, "json-patch+json", part)
 
-    async def set_pod_condition(self, pod: Object, condition: Object) -> Object:
+    async def set_pod_conditions(self, pod: Object, conditions: list[Object]) -> Object:
         """Merge by type, which leaves the kubelet's own conditions alone."""
-        patch = {"metadata": {"uid": uid_of(pod)}, "status": {"conditions": [condition]}}
-        return await self._patch(pod, patch, "strategic-merge-patch+json", "status")
+        patch = {"metadata": {"uid": uid_of(pod)}, "status": {"conditions": conditions}}
+        return slim(await self._patch(pod, patch, "strategic-merge-patch+json", "status"))
 
     async def delete(self, obj: Object) -> None:
         options = {"preconditions": {"uid": uid_of(obj)}, "propagationPolicy": "Background"}

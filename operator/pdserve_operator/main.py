@@ -1,73 +1,115 @@
-"""The operator's process: watches and a periodic list feed the queue, which runs reconciles."""
+"""The operator's process: it stands by until it leads, then watches and reconciles."""
 
 import asyncio
 import logging
+import signal
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 import aiohttp
+from aiohttp import web
 
 from pdserve_operator.api import Defaults
-from pdserve_operator.api.names import KIND
-from pdserve_operator.children import Blocked
+from pdserve_operator.api.names import KIND, SCALER_KIND
+from pdserve_operator.controller import Controller
 from pdserve_operator.kube import ApiError, Kube, StartError, connect
-from pdserve_operator.objects import Key, name_of
-from pdserve_operator.queue import WorkQueue
-from pdserve_operator.readiness import GateKeeper
-from pdserve_operator.reconcile import Reconciler
+from pdserve_operator.leadership import Leadership
+from pdserve_operator.objects import Key
 from pdserve_operator.watches import watch
 
 log = logging.getLogger(__name__)
 
-WORKERS = 8
-RESYNC_SECONDS = 30
-CRD_WAIT_SECONDS = 30
+_CRD_WAIT_SECONDS = 30
 
 
-async def run(defaults: Defaults, *, health_port: int) -> None:
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    defaults: Defaults
+    namespace: str | None  # None: all of them
+    lease: Key | None  # None: this is the only operator
+    health_port: int
+    resync_seconds: float
+
+
+async def run(settings: Settings) -> None:
     # One long poll per model pod, so the pool has no limit.
     async with (
         connect() as kube,
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as pods,
     ):
-        await _wait_for_crd(kube)
-        gates = GateKeeper(kube, pods)
-        reconciler = Reconciler(kube, gates, defaults)
-        queue = WorkQueue(reconciler.reconcile, expected=(ApiError, Blocked))
-        jobs = gates.run(), queue.run(WORKERS), _resync(kube, queue, reconciler)
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(job) for job in jobs]
+        await _wait_for_crds(kube, settings.namespace)
+        controller = Controller(
+            kube,
+            pods,
+            settings.defaults,
+            namespace=settings.namespace,
+            resync_seconds=settings.resync_seconds,
+        )
+        leadership = settings.lease and Leadership(kube, settings.lease)
+        async with _health(controller, settings.health_port):
+            await _work(controller, leadership or None, settings.namespace)
+        if leadership:
+            await leadership.release()
 
-            def stop() -> None:
-                for task in tasks:
-                    task.cancel()
 
-            await watch(queue.add_soon, on_stop=stop, health_port=health_port)
-            stop()  # kopf skips its clean-up if it is stopped while starting
+async def _work(
+    controller: Controller, leadership: Leadership | None, namespace: str | None
+) -> None:
+    """Returns on SIGTERM or SIGINT. An error in any job ends them all."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):  # until kopf takes them over
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    async def lead() -> None:
+        if leadership:
+            await leadership.won.wait()
+        jobs.append(group.create_task(controller.run()))
+        await watch(controller.hear, namespace, on_stop=stop.set)
+        stop.set()
+
+    async with asyncio.TaskGroup() as group:
+        jobs = [group.create_task(lead())]
+        if leadership:
+            jobs.append(group.create_task(leadership.contend()))
+        await stop.wait()
+        for job in jobs:
+            job.cancel()
 
 
-async def _wait_for_crd(kube: Kube) -> None:
-    """kopf looks for the CRD once, and the chart creates it at the same time as this pod."""
-    deadline = time.monotonic() + CRD_WAIT_SECONDS
-    while True:
+@asynccontextmanager
+async def _health(controller: Controller, port: int) -> AsyncIterator[None]:
+    async def healthz(_: web.Request) -> web.Response:
+        if problem := controller.problem:
+            log.error("not healthy: %s", problem)
+            return web.Response(status=500, text=f"{problem}\n")
+        return web.Response(text="ok\n")
+
+    app = web.Application()
+    app.router.add_get("/healthz", healthz)
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    try:
         try:
-            await kube.find(KIND)
-            return
-        except ApiError as error:
-            if time.monotonic() > deadline:
-                hint = "; is the CRD installed?" if error.code == 404 else ""
-                raise StartError(f"cannot list {KIND}s: {error}{hint}") from error
-            await asyncio.sleep(0.5)
+            await web.TCPSite(runner, port=port).start()
+        except OSError as error:
+            raise StartError(f"cannot listen on port {port}; try --health-port: {error}") from error
+        yield
+    finally:
+        await runner.cleanup()
 
 
-async def _resync(kube: Kube, queue: WorkQueue, reconciler: Reconciler) -> None:
-    """Queue everything now and then, so that a lost event costs time and not correctness."""
-    while True:
-        await asyncio.sleep(RESYNC_SECONDS)
-        try:
-            found = await kube.find(KIND)
-        except ApiError as error:
-            log.warning("cannot list %ss: %s", KIND, error)
-            continue
-        listed = {Key(obj["metadata"]["namespace"], name_of(obj)) for obj in found}
-        for key in listed.union(reconciler.known):
-            queue.add(key)
+async def _wait_for_crds(kube: Kube, namespace: str | None) -> None:
+    """kopf looks for them once, and the chart creates them at the same time as this pod."""
+    deadline = time.monotonic() + _CRD_WAIT_SECONDS
+    for kind in (KIND, SCALER_KIND):
+        while True:
+            try:
+                await kube.find(kind, namespace)
+                break
+            except ApiError as error:
+                if time.monotonic() > deadline:
+                    hint = "; is the CRD installed?" if error.code == 404 else ""
+                    raise StartError(f"cannot list {kind}s: {error}{hint}") from error
+                await asyncio.sleep(0.5)

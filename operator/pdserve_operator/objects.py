@@ -49,3 +49,24 @@ def digest(value: object, length: int = 10) -> str:
 def created_at(obj: Object) -> str:
     """In a form that sorts by time."""
     return str(obj["metadata"]["creationTimestamp"])
+
+
+def version_of(obj: Object) -> int:
+    """Rises with each write to objects of one kind."""
+    return int(obj["metadata"]["resourceVersion"])
+
+
+def slim(obj: Object) -> Object:
+    """Without the bulk that we never read. Pods are many, and each is held in memory."""
+    if obj["kind"] != "Pod":
+        return obj
+    metadata = {
+        k: v for k, v in obj["metadata"].items() if k not in ("managedFields", "annotations")
+    }
+    spec = {"readinessGates": obj["spec"].get("readinessGates", [])}
+    for field in ("containers", "initContainers"):
+        spec[field] = [
+            {"name": container["name"], "resources": container.get("resources", {})}
+            for container in obj["spec"].get(field, [])
+        ]
+    return obj | {"metadata": metadata, "spec": spec}

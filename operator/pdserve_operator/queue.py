@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 
 from pdserve_operator.objects import Key
@@ -15,22 +16,30 @@ _GATHER_SECONDS = 0.2
 class WorkQueue:
     def __init__(
         self,
-        work: Callable[[Key], Awaitable[None]],
+        work: Callable[[Key], Awaitable[bool]],
         *,
         expected: tuple[type[Exception], ...] = (),
         first_delay: float = 0.2,
         max_delay: float = 30,
     ) -> None:
-        """Errors of the `expected` types are logged without a traceback."""
+        """`work` is tried again if it returns False or raises.
+
+        Errors of the `expected` types are logged without a traceback.
+        """
         self._work = work
         self._expected = expected
         self._first_delay = first_delay
         self._max_delay = max_delay
         self._line: asyncio.Queue[Key] = asyncio.Queue()
         self._wanted: set[Key] = set()  # in line, or to get in line when its run ends
-        self._running: set[Key] = set()
+        self._running: dict[Key, float] = {}  # since when
         self._gathering: set[Key] = set()
         self._retries: dict[Key, tuple[float, asyncio.TimerHandle]] = {}
+
+    def stuck(self, seconds: float) -> Key | None:
+        """A key whose run has taken longer than that."""
+        earliest = time.monotonic() - seconds
+        return next((key for key, since in self._running.items() if since < earliest), None)
 
     def add(self, key: Key) -> None:
         if key not in self._wanted:
@@ -58,9 +67,9 @@ class WorkQueue:
         while True:
             key = await self._line.get()
             self._wanted.remove(key)
-            self._running.add(key)
+            self._running[key] = time.monotonic()
             await self._attempt(key)
-            self._running.remove(key)
+            del self._running[key]
             if key in self._wanted:
                 self._line.put_nowait(key)
 
@@ -71,8 +80,9 @@ class WorkQueue:
             timer.cancel()
             delay = min(2 * last_delay, self._max_delay)
         try:
-            await self._work(key)
+            if await self._work(key):
+                return
         except Exception as error:
             surprise = not isinstance(error, self._expected)
             log.warning("%s: %s; next try in %.1f s", key, error, delay, exc_info=surprise)
-            self._retries[key] = delay, asyncio.get_running_loop().call_later(delay, self.add, key)
+        self._retries[key] = delay, asyncio.get_running_loop().call_later(delay, self.add, key)

@@ -3,13 +3,15 @@
 import asyncio
 from datetime import UTC, datetime
 
-from pydantic import ValidationError
+import aiohttp
+from pydantic import BaseModel, ValidationError
 
-from pdserve_operator import events, render
-from pdserve_operator.api import Defaults, PDDeployment, describe_errors
-from pdserve_operator.api.names import DEPLOYMENT_LABEL, KIND, POD_ROLES, PodRole
+from pdserve_operator import events, render, rollout
+from pdserve_operator.api import Defaults, describe_errors
+from pdserve_operator.api.names import DEPLOYMENT_LABEL, KIND, SCALER_KIND
 from pdserve_operator.children import Applied, Blocked, Children
-from pdserve_operator.fleet import PodSet, pod_sets
+from pdserve_operator.fleet import PodSet, is_ready
+from pdserve_operator.intent import Intent, View, intent_of, resizes_live_sets, view_of
 from pdserve_operator.kube import Kube, timestamp
 from pdserve_operator.objects import (
     Key,
@@ -18,17 +20,23 @@ from pdserve_operator.objects import (
     created_at,
     is_terminating,
     name_of,
-    uid_of,
+    version_of,
 )
-from pdserve_operator.plan import SetState, plan
-from pdserve_operator.readiness import GateKeeper
-from pdserve_operator.status import Finding, Target, build_status
+from pdserve_operator.readiness import GateKeeper, unrouted_pods
+from pdserve_operator.status import Finding, Target, build_status, scaler_status
+from pdserve_operator.store import Store
 
 
 class Reconciler:
-    def __init__(self, kube: Kube, gates: GateKeeper, chart_defaults: Defaults) -> None:
-        self._kube = kube
-        self._gates = gates
+    def __init__(
+        self,
+        kube: Kube,
+        store: Store,
+        gates: GateKeeper,
+        pods: aiohttp.ClientSession,
+        chart_defaults: Defaults,
+    ) -> None:
+        self._kube, self._store, self._gates, self._pods = kube, store, gates, pods
         self._chart_defaults = chart_defaults
         self._applied: dict[Key, Applied] = {}
 
@@ -37,99 +45,134 @@ class Reconciler:
         """Deployments that existed when they were last reconciled."""
         return list(self._applied)
 
-    async def reconcile(self, key: Key) -> None:
-        """Raises if the pass should be tried again."""
-        parent = await self._kube.get(KIND, *key)
-        if parent is None or is_terminating(parent):
-            # Owner references remove the children.
-            self._gates.follow(key, [])
-            self._applied.pop(key, None)
-            return
-        children = Children(self._kube, parent, self._applied.setdefault(key, {}))
-        sets = await self._read_sets(key, parent)
+    async def reconcile(self, key: Key, *, fresh: bool = False) -> bool:
+        """Returns whether it is settled: False if it waits for something that causes no event."""
+        view = view_of(self._store, key)
         # Before anything that can fail: running pods need their gates whatever the spec says.
-        self._gates.follow(key, [pod for pod_set in sets for pod in pod_set.active])
-
+        self._gates.follow(key, [pod for s in view.sets for pod in s.active] if view else [])
+        if view is None:
+            self._applied.pop(key, None)
+            await self._report_scalers(self._store.of(key, SCALER_KIND), None)
+            return True
+        applied = self._applied.setdefault(key, {})
+        now = datetime.now(UTC)
         try:
-            deployment = PDDeployment.model_validate(parent)
-            target, desired = self._render(deployment, sets)
+            intent = intent_of(view, self._chart_defaults, now)
         except (ValidationError, render.TemplateError) as error:
             lines = describe_errors(error) if isinstance(error, ValidationError) else [str(error)]
-            await self._report(parent, Target(), sets, Finding("InvalidSpec", "; ".join(lines)))
-            return
+            await self._report(view, Target(), blocker=Finding("InvalidSpec", "; ".join(lines)))
+            return True
+        if not fresh and resizes_live_sets(view, intent.target):
+            # A budget must not be spent on pods that died since the watch last spoke.
+            await self._read_afresh(key)
+            return await self.reconcile(key, fresh=True)
+
+        unrouted = await self._unrouted(view, intent.target)
+        replicas = rollout.next_replicas(
+            intent.deployment.spec.rollout, intent.target, view.sets, unrouted, now
+        )
+        children = Children(self._kube, self._store, view.parent, applied)
         try:
-            await _converge(children, render.supporting_objects(deployment), target, desired, sets)
+            await _converge(children, intent, view.sets, replicas)
         except Blocked as blocked:
-            await self._report(parent, target, sets, blocked.finding)
+            await self._report(view, intent.target, blocker=blocked.finding)
             raise
-        await self._report(parent, target, sets, None)
+        finally:
+            await children.record()
+        # With the sets as they now are, so that room just made does not read as a stall.
+        view = View(view.parent, view.scalers, (view_of(self._store, key) or view).sets)
+        await self._report(view, intent.target, delay=next(iter(unrouted.values()), None))
+        return not unrouted
 
-    async def _read_sets(self, key: Key, parent: Object) -> list[PodSet]:
-        selector = f"{DEPLOYMENT_LABEL}={key.name}"
-        replica_sets, pods = await asyncio.gather(
-            self._kube.find("ReplicaSet", key.namespace, selector),
-            self._kube.find("Pod", key.namespace, selector),
-        )
-        return pod_sets(uid_of(parent), replica_sets, pods)
+    async def _read_afresh(self, key: Key) -> None:
+        async def read(kind: str, labels: str | None) -> None:
+            self._store.replace(kind, *await self._kube.find(kind, key.namespace, labels), only=key)
 
-    def _render(
-        self, deployment: PDDeployment, sets: list[PodSet]
-    ) -> tuple[Target, dict[PodRole, Object]]:
-        chart = self._chart_defaults
-        pinned = render.pinned_defaults(deployment, (s.replica_set for s in sets), chart)
-        desired = {role: render.replica_set(deployment, role, pinned) for role in POD_ROLES}
-        target = Target(
-            revision=render.revision(deployment.spec),
-            replicas={role: deployment.spec.replicas(role) for role in POD_ROLES},
-            set_names=frozenset(map(name_of, desired.values())),
-            pending_defaults=render.pending_defaults(deployment, pinned, chart),
+        async def read_parent() -> None:
+            held = self._store.of(key, KIND)
+            if parent := await self._kube.get(KIND, *key):
+                self._store.put(parent)
+            elif held:
+                self._store.remove(held[0], version_of(held[0]))
+
+        ours = f"{DEPLOYMENT_LABEL}={key.name}"
+        await asyncio.gather(
+            read_parent(), read(SCALER_KIND, None), read("ReplicaSet", ours), read("Pod", ours)
         )
-        return target, desired
+
+    async def _unrouted(self, view: View, target: Target) -> dict[str, str]:
+        """It matters only while an old pod could go for a new one."""
+        model_sets = [s for s in view.sets if s.role != "router"]
+        if not any(s.replicas and not target.is_current(s) for s in model_sets):
+            return {}
+        new = [pod for s in model_sets if target.is_current(s) for pod in s.pods if is_ready(pod)]
+        return await unrouted_pods(self._pods, new, view.sets)
 
     async def _report(
-        self, parent: Object, target: Target, sets: list[PodSet], blocker: Finding | None
+        self,
+        view: View,
+        target: Target,
+        *,
+        blocker: Finding | None = None,
+        delay: str | None = None,
     ) -> None:
-        built = build_status(
-            parent=parent, target=target, sets=sets, blocker=blocker, now=timestamp()
+        parent = view.parent
+        status = build_status(
+            parent=parent,
+            target=target,
+            sets=view.sets,
+            now=timestamp(),
+            blocker=blocker,
+            delay=delay,
         )
-        status, before = built.model_dump(exclude_none=True), parent.get("status", {})
-        if status == before:
-            return
-        written = await self._kube.set_field(parent, "/status", status, "status")
-        if status["reason"] != before.get("reason"):
+        written = await self._write_status(parent, status)
+        if status.reason and status.reason != parent.get("status", {}).get("reason"):
             degraded = condition_of(written, "Degraded")
             failed = degraded["status"] == "True"
-            message = (degraded if failed else status)["message"]
-            await events.record(self._kube, parent, status["reason"], message, warning=failed)
+            message = (degraded if failed else written["status"])["message"]
+            await events.record(self._kube, parent, status.reason, message, warning=failed)
+        await self._report_scalers(view.scalers, view.sets)
+
+    async def _report_scalers(self, scalers: list[Object], sets: list[PodSet] | None) -> None:
+        for scaler in scalers:
+            await self._write_status(scaler, scaler_status(scaler, scalers, sets, timestamp()))
+
+    async def _write_status(self, obj: Object, status: BaseModel) -> Object:
+        fields = status.model_dump(exclude_none=True)
+        if fields != obj.get("status"):
+            obj = await self._kube.set_field(obj, "/status", fields, "status")
+            self._store.put(obj)
+        return obj
 
 
 async def _converge(
-    children: Children,
-    supporting: list[Object],
-    target: Target,
-    desired: dict[PodRole, Object],
-    sets: list[PodSet],
+    children: Children, intent: Intent, sets: list[PodSet], replicas: dict[str, int]
 ) -> None:
-    now = datetime.now(UTC)
-    observed = {pod_set.name: pod_set.state(now) for pod_set in sets}
-    current = {
-        role: observed.get(name_of(obj))
-        or SetState(name=name_of(obj), role=role, revision=target.revision or "")
-        for role, obj in desired.items()
-    }
-    old = [pod_set for pod_set in sets if pod_set.name not in target.set_names]
-    replicas = plan(wanted=target.replicas, current=current, old=[observed[s.name] for s in old])
+    """Shrinks sets before it grows any, so that the budgets hold after each write."""
+    # In order, and stopping at a name conflict, or the router might be bound to another's Role.
+    supporting = [await children.apply(obj) for obj in intent.supporting]
+    before = {pod_set.name: pod_set.replicas for pod_set in sets}
+    desired = {name_of(obj): obj for obj in intent.replica_sets}
+    old = {pod_set.name: pod_set for pod_set in sets if pod_set.name not in desired}
+    for name in desired.keys() - before.keys() if old else ():
+        # Empty at first: if the API server refuses the template, nothing has been given up for it.
+        await children.apply(_with_replicas(desired[name], 0))
 
-    for obj in desired.values():
-        obj["spec"]["replicas"] = replicas[name_of(obj)]
-    live = await children.apply_all([*supporting, *desired.values()], [s.replica_set for s in sets])
-    (account,) = (obj for obj in live if obj["kind"] == "ServiceAccount")
-    (routers,) = (obj for obj in live if name_of(obj) == name_of(desired["router"]))
+    live = {}
+    for name in sorted(replicas, key=lambda name: replicas[name] > before.get(name, 0)):
+        if name in desired:
+            live[name] = await children.apply(_with_replicas(desired[name], replicas[name]))
+        elif replicas[name] != before[name]:
+            await children.scale(old[name].replica_set, replicas[name])
+        elif not (replicas[name] or old[name].pods or is_terminating(old[name].replica_set)):
+            await children.delete(old[name].replica_set)
+
+    (account,) = (obj for obj in supporting if obj["kind"] == "ServiceAccount")
+    routers = live[intent.target.set_names["router"]]
     if created_at(routers) < created_at(account) and not is_terminating(routers):
         # Its pods' tokens died with the account that this one replaces. The next pass renews them.
         await children.delete(routers)
-    for pod_set in old:
-        if replicas[pod_set.name] != observed[pod_set.name].replicas:
-            await children.scale(pod_set.replica_set, replicas[pod_set.name])
-        elif not (replicas[pod_set.name] or pod_set.pods or is_terminating(pod_set.replica_set)):
-            await children.delete(pod_set.replica_set)
+
+
+def _with_replicas(replica_set: Object, replicas: int) -> Object:
+    return replica_set | {"spec": replica_set["spec"] | {"replicas": replicas}}

@@ -71,7 +71,7 @@ def test_greedy_output_is_that_of_transformers(start, expected, fields, exercise
 
 
 def test_a_sequence_may_fill_the_whole_context_and_the_whole_cache(start, tiny_model):
-    engine = start(max_length=64, cache={"size_bytes": 64 * 768}, **mtp(4)).warm()
+    engine = start(max_length=64, cache={"size_bytes": (64 + 16) * 768}, **mtp(4)).warm()
     prompts = [SHARED[:3], SHARED[:63]]
     for prompt in prompts:
         count = 64 - len(prompt)

@@ -58,10 +58,6 @@ spec:
         type: object
         required:
         - spec
-        x-kubernetes-validations:
-        - rule: size(self.metadata.name) <= 63 && self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
-          message: 'metadata.name must be a valid Service name: at most 63 lower-case letters, digits
-            and ''-'', starting with a letter and not ending with ''-'''
         properties:
           apiVersion:
             type: string
@@ -157,7 +153,7 @@ spec:
                 description: The image of the model pods; by default the chart's CPU or GPU runtime image.
               prefill:
                 type: object
-                x-kubernetes-validations: &id001
+                x-kubernetes-validations:
                 - fieldPath: .resources
                   message: set gpus instead of nvidia.com/gpu
                   rule: '!(''nvidia.com/gpu'' in self.?resources.?requests.orValue({})) && !(''nvidia.com/gpu''
@@ -168,7 +164,7 @@ spec:
                 properties:
                   replicas:
                     default: 1
-                    description: The number of pods.
+                    description: The number of pods, unless a PDScaler sets it.
                     maximum: 10000
                     minimum: 0
                     type: integer
@@ -183,7 +179,7 @@ spec:
                     description: Requests and limits of the `runtime` container, GPUs aside.
                     properties:
                       requests:
-                        default: &id002 {}
+                        default: {}
                         description: What the scheduler reserves, by resource name.
                         type: object
                         additionalProperties:
@@ -191,7 +187,7 @@ spec:
                           pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|[MGTPE]|[KMGTPE]i|[eE][0-9]{1,2})?$
                           x-kubernetes-int-or-string: true
                       limits:
-                        default: &id003 {}
+                        default: {}
                         description: The most that the container may use, by resource name.
                         type: object
                         additionalProperties:
@@ -204,7 +200,7 @@ spec:
                     minimum: 1
                     type: integer
                   args:
-                    default: &id004 []
+                    default: []
                     description: Extra flags for the engine, such as ["--threads", "4"].
                     items:
                       type: string
@@ -221,32 +217,36 @@ spec:
                         description: Labels and annotations for each pod.
                         properties:
                           labels:
-                            default: &id005 {}
+                            default: {}
                             description: Labels to add to each pod.
                             type: object
                             additionalProperties:
                               type: string
                           annotations:
-                            default: &id006 {}
+                            default: {}
                             description: Annotations to add to each pod.
                             type: object
                             additionalProperties:
                               type: string
                       spec:
-                        default: &id007 {}
+                        default: {}
                         description: Part of a pod's spec. The container is `runtime` in a model pod,
                           `router` in a router.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
               decode:
                 type: object
-                x-kubernetes-validations: *id001
+                x-kubernetes-validations:
+                - fieldPath: .resources
+                  message: set gpus instead of nvidia.com/gpu
+                  rule: '!(''nvidia.com/gpu'' in self.?resources.?requests.orValue({})) && !(''nvidia.com/gpu''
+                    in self.?resources.?limits.orValue({}))'
                 default: {}
                 description: The pods that generate tokens.
                 properties:
                   replicas:
                     default: 1
-                    description: The number of pods.
+                    description: The number of pods, unless a PDScaler sets it.
                     maximum: 10000
                     minimum: 0
                     type: integer
@@ -261,7 +261,7 @@ spec:
                     description: Requests and limits of the `runtime` container, GPUs aside.
                     properties:
                       requests:
-                        default: *id002
+                        default: {}
                         description: What the scheduler reserves, by resource name.
                         type: object
                         additionalProperties:
@@ -269,7 +269,7 @@ spec:
                           pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|[MGTPE]|[KMGTPE]i|[eE][0-9]{1,2})?$
                           x-kubernetes-int-or-string: true
                       limits:
-                        default: *id003
+                        default: {}
                         description: The most that the container may use, by resource name.
                         type: object
                         additionalProperties:
@@ -282,7 +282,7 @@ spec:
                     minimum: 1
                     type: integer
                   args:
-                    default: *id004
+                    default: []
                     description: Extra flags for the engine, such as ["--threads", "4"].
                     items:
                       type: string
@@ -299,19 +299,19 @@ spec:
                         description: Labels and annotations for each pod.
                         properties:
                           labels:
-                            default: *id005
+                            default: {}
                             description: Labels to add to each pod.
                             type: object
                             additionalProperties:
                               type: string
                           annotations:
-                            default: *id006
+                            default: {}
                             description: Annotations to add to each pod.
                             type: object
                             additionalProperties:
                               type: string
                       spec:
-                        default: *id007
+                        default: {}
                         description: Part of a pod's spec. The container is `runtime` in a model pod,
                           `router` in a router.
                         type: object
@@ -388,7 +388,7 @@ spec:
                 properties:
                   replicas:
                     default: 1
-                    description: The number of pods.
+                    description: The number of pods, unless a PDScaler sets it.
                     maximum: 10000
                     minimum: 0
                     type: integer
@@ -399,7 +399,7 @@ spec:
                       50m and 128Mi.
                     properties:
                       requests:
-                        default: *id002
+                        default: {}
                         description: What the scheduler reserves, by resource name.
                         type: object
                         additionalProperties:
@@ -407,7 +407,7 @@ spec:
                           pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|[MGTPE]|[KMGTPE]i|[eE][0-9]{1,2})?$
                           x-kubernetes-int-or-string: true
                       limits:
-                        default: *id003
+                        default: {}
                         description: The most that the container may use, by resource name.
                         type: object
                         additionalProperties:
@@ -426,19 +426,19 @@ spec:
                         description: Labels and annotations for each pod.
                         properties:
                           labels:
-                            default: *id005
+                            default: {}
                             description: Labels to add to each pod.
                             type: object
                             additionalProperties:
                               type: string
                           annotations:
-                            default: *id006
+                            default: {}
                             description: Annotations to add to each pod.
                             type: object
                             additionalProperties:
                               type: string
                       spec:
-                        default: *id007
+                        default: {}
                         description: Part of a pod's spec. The container is `runtime` in a model pod,
                           `router` in a router.
                         type: object
@@ -474,11 +474,39 @@ spec:
                   fails.
                 minimum: 1
                 type: integer
+              drainTimeoutSeconds:
+                default: 300
+                description: How long a stopping pod may take to finish its requests and hand over its
+                  KV.
+                maximum: 86400
+                minimum: 0
+                type: integer
               rollout:
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .maxUnavailable
+                  message: may not be 0 when maxSurge is, or no pod could ever be replaced
+                  rule: '!(has(self.maxSurge) && has(self.maxUnavailable) && (self.maxSurge == 0 || self.maxSurge
+                    == ''0%'') && (self.maxUnavailable == 0 || self.maxUnavailable == ''0%''))'
                 default: {}
-                description: When pods are replaced.
+                description: When and how fast pods are replaced.
                 properties:
+                  maxSurge:
+                    default: 1
+                    description: How many pods each role may have above its replicas. A percentage rounds
+                      up.
+                    maxLength: 4
+                    minimum: 0
+                    pattern: ^(100|[1-9]?[0-9])%$
+                    x-kubernetes-int-or-string: true
+                  maxUnavailable:
+                    default: 0
+                    description: How many Ready pods each role may have below its replicas. A percentage
+                      rounds down.
+                    maxLength: 4
+                    minimum: 0
+                    pattern: ^(100|[1-9]?[0-9])%$
+                    x-kubernetes-int-or-string: true
                   restartedAt:
                     maxLength: 1024
                     minLength: 1
@@ -508,7 +536,7 @@ spec:
                 description: Chart defaults that changed since this revision began. rollout.restartedAt
                   takes them up.
               prefill:
-                required: &id008
+                required:
                 - replicas
                 - readyReplicas
                 - updatedReplicas
@@ -529,7 +557,11 @@ spec:
                     description: Ready pods over wanted pods.
                     type: string
               decode:
-                required: *id008
+                required:
+                - replicas
+                - readyReplicas
+                - updatedReplicas
+                - summary
                 type: object
                 description: The decode pods.
                 properties:
@@ -546,7 +578,11 @@ spec:
                     description: Ready pods over wanted pods.
                     type: string
               router:
-                required: *id008
+                required:
+                - replicas
+                - readyReplicas
+                - updatedReplicas
+                - summary
                 type: object
                 description: The router pods.
                 properties:
@@ -574,7 +610,7 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: Ready, Progressing or Degraded.
+                      description: What the condition is about.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -597,9 +633,157 @@ spec:
                       format: date-time
                       type: string
                 type: array
-                description: 'Ready: it can serve. Progressing: pods differ from the spec. Degraded: something
-                  fails.'
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+                description: 'Ready: it can serve. Progressing: pods differ from the spec. Degraded: something
+                  fails.'
+        x-kubernetes-validations:
+        - rule: size(self.metadata.name) <= 63 && self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
+          message: 'metadata.name must be a valid Service name: at most 63 lower-case letters, digits
+            and ''-'', starting with a letter and not ending with ''-'''
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: pdscalers.pdserve.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: pdserve.dev
+  scope: Namespaced
+  names:
+    kind: PDScaler
+    plural: pdscalers
+    singular: pdscaler
+    shortNames:
+    - pds
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+      scale:
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
+        labelSelectorPath: .status.selector
+    additionalPrinterColumns:
+    - name: Deployment
+      type: string
+      jsonPath: .spec.deployment
+    - name: Role
+      type: string
+      jsonPath: .spec.role
+    - name: Replicas
+      type: integer
+      jsonPath: .spec.replicas
+    - name: Ready
+      type: integer
+      jsonPath: .status.readyReplicas
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[0].reason
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        description: Sets the replicas of one role of a PDDeployment, for kubectl scale, an HPA or KEDA.
+        type: object
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: What to scale, and to what.
+            required:
+            - deployment
+            - role
+            type: object
+            properties:
+              deployment:
+                description: The name of a PDDeployment in the same namespace.
+                maxLength: 63
+                pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                type: string
+                x-kubernetes-validations:
+                - message: cannot be changed; create another PDScaler
+                  rule: self == oldSelf
+              role:
+                description: The role to scale.
+                enum:
+                - prefill
+                - decode
+                - router
+                type: string
+                x-kubernetes-validations:
+                - message: cannot be changed; create another PDScaler
+                  rule: self == oldSelf
+              replicas:
+                default: 1
+                description: The number of pods. Leave it out of a manifest that an autoscaler's count
+                  should outlive.
+                maximum: 10000
+                minimum: 0
+                type: integer
+          status:
+            description: What the operator observes.
+            type: object
+            properties:
+              replicas:
+                default: 0
+                description: Pods of the role that exist, old ones included.
+                type: integer
+              readyReplicas:
+                default: 0
+                description: Those of them that are Ready.
+                type: integer
+              selector:
+                type: string
+                description: The label selector of those pods.
+              conditions:
+                items:
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - observedGeneration
+                  - lastTransitionTime
+                  type: object
+                  properties:
+                    type:
+                      description: What the condition is about.
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    message:
+                      description: Why, in full.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that this condition describes.
+                      type: integer
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+                description: 'Active: this PDScaler decides the role''s replicas.'
 {{- end }}

@@ -5,10 +5,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "pdserve.labels" . | nindent 4 }}
 spec:
-  # There is no leader election, so two operators must never overlap.
-  replicas: 1
-  strategy:
-    type: Recreate
+  replicas: {{ .Values.operator.replicas }}
   selector:
     matchLabels: {{- include "pdserve.selector" . | nindent 6 }}
   template:
@@ -39,11 +36,22 @@ spec:
       {{- with .Values.operator.priorityClassName }}
       priorityClassName: {{ quote . }}
       {{- end }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "pdserve.selector" . | nindent 14 }}
       containers:
         - name: operator
           image: {{ include "pdserve.image" (list . "operator") | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          args: [operator]
+          args:
+            - operator
+            - --lease={{ .Release.Namespace }}/{{ include "pdserve.name" . }}
+            {{- with .Values.watchNamespace }}
+            - --namespace={{ . }}
+            {{- end }}
           env:
             - name: PDSERVE_DEFAULTS
               value: {{ include "pdserve.defaults" . | fromYaml | toJson | quote }}
@@ -57,7 +65,7 @@ spec:
           livenessProbe:
             httpGet: {path: /healthz, port: health}
             timeoutSeconds: 5
-            failureThreshold: 6
+            failureThreshold: 3
           resources: {{- toYaml .Values.operator.resources | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:

@@ -1,3 +1,4 @@
+{{- $kind := .Values.watchNamespace | empty | ternary "ClusterRole" "Role" -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -6,16 +7,19 @@ metadata:
   labels: {{- include "pdserve.labels" . | nindent 4 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ $kind }}
 metadata:
   name: {{ include "pdserve.name" . }}
+  {{- with .Values.watchNamespace }}
+  namespace: {{ quote . }}
+  {{- end }}
   labels: {{- include "pdserve.labels" . | nindent 4 }}
 rules:
   - apiGroups: [pdserve.dev]
-    resources: [pddeployments]
+    resources: [pddeployments, pdscalers]
     verbs: [get, list, watch]
   - apiGroups: [pdserve.dev]
-    resources: [pddeployments/status]
+    resources: [pddeployments/status, pdscalers/status]
     verbs: [patch]
   # Some clusters ask for this before an owner reference may set blockOwnerDeletion.
   - apiGroups: [pdserve.dev]
@@ -37,6 +41,9 @@ rules:
   - apiGroups: [""]
     resources: [services, serviceaccounts]
     verbs: [get, list, watch, create, patch]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch]
   # Each router's Role. Without `escalate` or `bind`, the operator can grant only what it holds.
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
@@ -49,13 +56,16 @@ rules:
     verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: {{ $kind }}Binding
 metadata:
   name: {{ include "pdserve.name" . }}
+  {{- with .Values.watchNamespace }}
+  namespace: {{ quote . }}
+  {{- end }}
   labels: {{- include "pdserve.labels" . | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
+  kind: {{ $kind }}
   name: {{ include "pdserve.name" . }}
 subjects:
   - kind: ServiceAccount

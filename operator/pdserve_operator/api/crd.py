@@ -1,9 +1,12 @@
-"""The CustomResourceDefinition, generated from the models."""
+"""The CustomResourceDefinitions, generated from the models."""
+
+from collections.abc import Sequence
 
 from pydantic import BaseModel
 
 from pdserve_operator.api import names
 from pdserve_operator.api.resource import NAME_RULE, PDDeployment
+from pdserve_operator.api.scaler import DESCRIPTION, ScalerSpec, ScalerStatus
 from pdserve_operator.api.spec import Spec
 from pdserve_operator.api.status import Status
 from pdserve_operator.objects import Object
@@ -25,44 +28,83 @@ _COLUMNS = [
 ]
 
 
-def custom_resource_definition() -> Object:
+_SCALER_COLUMNS = [
+    {"name": "Deployment", "type": "string", "jsonPath": ".spec.deployment"},
+    {"name": "Role", "type": "string", "jsonPath": ".spec.role"},
+    {"name": "Replicas", "type": "integer", "jsonPath": ".spec.replicas"},
+    {"name": "Ready", "type": "integer", "jsonPath": ".status.readyReplicas"},
+    {"name": "Reason", "type": "string", "jsonPath": ".status.conditions[0].reason"},
+    {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+]
+
+
+def custom_resource_definitions() -> list[Object]:
     name_rule = (
         f"size(self.metadata.name) <= {names.SERVICE_NAME_LENGTH}"
         f" && self.metadata.name.matches('{names.SERVICE_NAME_PATTERN}')"
     )
-    schema = {
-        "description": PDDeployment.__doc__,
+    deployment = _root(PDDeployment.__doc__, "What to serve, and on what.", Spec, Status)
+    deployment["x-kubernetes-validations"] = [
+        {"rule": name_rule, "message": f"metadata.name {NAME_RULE}"}
+    ]
+    scale = {
+        "specReplicasPath": ".spec.replicas",
+        "statusReplicasPath": ".status.replicas",
+        "labelSelectorPath": ".status.selector",
+    }
+    return [
+        _definition(names.KIND, names.PLURAL, "pd", deployment, _COLUMNS),
+        _definition(
+            names.SCALER_KIND,
+            names.SCALER_PLURAL,
+            "pds",
+            _root(DESCRIPTION, "What to scale, and to what.", ScalerSpec, ScalerStatus),
+            _SCALER_COLUMNS,
+            scale=scale,
+        ),
+    ]
+
+
+def _root(
+    description: str | None, purpose: str, spec: type[BaseModel], status: type[BaseModel]
+) -> Object:
+    return {
+        "description": description,
         "type": "object",
         "required": ["spec"],
-        "x-kubernetes-validations": [{"rule": name_rule, "message": f"metadata.name {NAME_RULE}"}],
         "properties": {
             "apiVersion": {"type": "string"},
             "kind": {"type": "string"},
             "metadata": {"type": "object"},
-            "spec": {"description": "What to serve, and on what.", **_schema_of(Spec)},
-            "status": {"description": "What the operator observes.", **_schema_of(Status)},
+            "spec": {"description": purpose, **_schema_of(spec)},
+            "status": {"description": "What the operator observes.", **_schema_of(status)},
         },
     }
+
+
+def _definition(
+    kind: str, plural: str, short: str, schema: Object, columns: Sequence[object], **parts: Object
+) -> Object:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{names.PLURAL}.{names.GROUP}"},
+        "metadata": {"name": f"{plural}.{names.GROUP}"},
         "spec": {
             "group": names.GROUP,
             "scope": "Namespaced",
             "names": {
-                "kind": names.KIND,
-                "plural": names.PLURAL,
-                "singular": names.KIND.lower(),
-                "shortNames": ["pd"],
+                "kind": kind,
+                "plural": plural,
+                "singular": kind.lower(),
+                "shortNames": [short],
             },
             "versions": [
                 {
                     "name": names.VERSION,
                     "served": True,
                     "storage": True,
-                    "subresources": {"status": {}},
-                    "additionalPrinterColumns": _COLUMNS,
+                    "subresources": {"status": {}, **parts},
+                    "additionalPrinterColumns": columns,
                     "schema": {"openAPIV3Schema": schema},
                 }
             ],
@@ -72,7 +114,7 @@ def custom_resource_definition() -> Object:
 
 def _schema_of(model: type[BaseModel]) -> Object:
     schema = model.model_json_schema()
-    return _structural(schema, schema.pop("$defs"))
+    return _structural(schema, schema.pop("$defs", {}))
 
 
 def _structural(node: Object, definitions: Object) -> Object:

@@ -9,6 +9,8 @@ VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "PDDeployment"
 PLURAL = "pddeployments"
+SCALER_KIND = "PDScaler"
+SCALER_PLURAL = "pdscalers"
 
 DEPLOYMENT_LABEL = f"{GROUP}/deployment"
 ROLE_LABEL = f"{GROUP}/role"
@@ -16,6 +18,12 @@ REVISION_LABEL = f"{GROUP}/revision"
 TEMPLATE_LABEL = f"{GROUP}/template"  # tells apart the ReplicaSets of one role and revision
 DEFAULTS_ANNOTATION = f"{GROUP}/defaults"
 CACHE_READY_GATE = f"{GROUP}/cache-ready"
+TRANSFER_GATE = f"{GROUP}/transfer-verified"
+# Reasons of the transfer gate.
+NO_PEER = "NoPeer"
+FINGERPRINT_MISMATCH = "FingerprintMismatch"
+TRANSFER_FAILED = "TransferFailed"
+TRANSFER_FAILURES = (FINGERPRINT_MISMATCH, TRANSFER_FAILED)
 
 RUNTIME_CONTAINER = "runtime"
 ROUTER_CONTAINER = "router"

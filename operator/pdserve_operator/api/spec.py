@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from pdserve_operator.api.allowance import Allowance
 from pdserve_operator.api.base import ApiModel, Rule
 from pdserve_operator.api.names import GPU_RESOURCE, MODEL_MOUNT, PodRole
 from pdserve_operator.api.quantity import ByteQuantity, Quantity
@@ -75,7 +76,7 @@ class PodTemplate(ApiModel):
 
 class RoleSpec(ApiModel):
     replicas: Replicas = 1
-    """The number of pods."""
+    """The number of pods, unless a PDScaler sets it."""
     gpus: Annotated[int, Field(ge=0)] = 1
     """The nvidia.com/gpu request and limit of each pod. 0 runs on CPU."""
     resources: Resources = Resources()
@@ -144,7 +145,7 @@ class ServiceSpec(ApiModel):
 
 class RouterSpec(ApiModel):
     replicas: Replicas = 1
-    """The number of pods."""
+    """The number of pods, unless a PDScaler sets it."""
     resources: Resources = Resources()
     """Requests and limits of the `router` container; by default a request of 50m and 128Mi."""
     pod_template: PodTemplate = PodTemplate()
@@ -156,8 +157,23 @@ class RouterSpec(ApiModel):
 
 
 class RolloutSpec(ApiModel):
+    max_surge: Allowance = 1
+    """How many pods each role may have above its replicas. A percentage rounds up."""
+    max_unavailable: Allowance = 0
+    """How many Ready pods each role may have below its replicas. A percentage rounds down."""
     restarted_at: Text | None = None
     """Any text, usually a time. A change rolls every pod onto the chart's current defaults."""
+
+    rules = (
+        Rule(
+            field="maxUnavailable",
+            message="may not be 0 when maxSurge is, or no pod could ever be replaced",
+            cel="!(has(self.maxSurge) && has(self.maxUnavailable)"
+            " && (self.maxSurge == 0 || self.maxSurge == '0%')"
+            " && (self.maxUnavailable == 0 || self.maxUnavailable == '0%'))",
+            holds=lambda rollout: not {rollout.max_surge, rollout.max_unavailable} <= {0, "0%"},
+        ),
+    )
 
 
 def _one_gpu_at_most(role: Role) -> Rule:
@@ -204,8 +220,10 @@ class Spec(ApiModel):
     """The OpenAI endpoint, which pairs a prefill and a decode pod for each request."""
     startup_timeout_seconds: Annotated[int, Field(ge=1)] = 1800
     """How long a model pod may take to turn ready, download included, before it fails."""
+    drain_timeout_seconds: Annotated[int, Field(ge=0, le=86_400)] = 300
+    """How long a stopping pod may take to finish its requests and hand over its KV."""
     rollout: RolloutSpec = RolloutSpec()
-    """When pods are replaced."""
+    """When and how fast pods are replaced."""
 
     rules = (
         _VOLUME_IS_READ,

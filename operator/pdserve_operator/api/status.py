@@ -1,19 +1,19 @@
 """What the operator reports. It is derived from the children, and never read back as state."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
 from pdserve_operator.api.base import ApiModel
 
 
-class _Report(ApiModel):
+class Report(ApiModel):
     model_config = ConfigDict(validate_by_name=True)
 
 
-class Condition(_Report):
+class Condition(Report):
     type: str
-    """Ready, Progressing or Degraded."""
+    """What the condition is about."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -26,7 +26,11 @@ class Condition(_Report):
     """When `status` last changed."""
 
 
-class RoleStatus(_Report):
+_BY_TYPE: dict[str, Any] = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+Conditions = Annotated[list[Condition], Field(json_schema_extra=_BY_TYPE)]
+
+
+class RoleStatus(Report):
     replicas: int
     """Pods that exist, old ones included."""
     ready_replicas: int
@@ -37,7 +41,7 @@ class RoleStatus(_Report):
     """Ready pods over wanted pods."""
 
 
-class Status(_Report):
+class Status(Report):
     observed_generation: int | None = None
     """The generation of the spec that this status describes."""
     reason: str | None = None
@@ -54,8 +58,5 @@ class Status(_Report):
     """The decode pods."""
     router: RoleStatus | None = None
     """The router pods."""
-    conditions: list[Condition] | None = Field(
-        default=None,
-        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
-    )
+    conditions: Conditions | None = None
     """Ready: it can serve. Progressing: pods differ from the spec. Degraded: something fails."""

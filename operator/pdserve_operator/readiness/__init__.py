@@ -1,5 +1,6 @@
-"""Mirrors each model pod's cache-ready signal into its readiness gate."""
+"""Asks pods how they are: sets model pods' readiness gates, and learns what routers know."""
 
 from pdserve_operator.readiness.keeper import GateKeeper
+from pdserve_operator.readiness.routers import unrouted_pods
 
-__all__ = ["GateKeeper"]
+__all__ = ["GateKeeper", "unrouted_pods"]

@@ -28,6 +28,9 @@ class Unreachable(NamedTuple):
     cause: str
 
 
+Report = PodStatus | Unreachable | None  # the latest from an instance; None before the first
+
+
 def has_gate(pod: Object) -> bool:
     return {"conditionType": CACHE_READY_GATE} in pod["spec"].get("readinessGates", [])
 
@@ -41,21 +44,22 @@ def running_instance(pod: Object) -> Instance | None:
     return None
 
 
-def current_gate(pod: Object) -> Gate | None:
-    found = condition_of(pod, CACHE_READY_GATE)
+def current_gate(pod: Object, name: str = CACHE_READY_GATE) -> Gate | None:
+    found = condition_of(pod, name)
     if not found:
         return None
     return Gate(found["status"] == "True", found.get("reason", ""), found.get("message", ""))
 
 
-def wanted_gate(pod: Object, report: PodStatus | Unreachable | None) -> Gate | None:
-    """`report` is the latest from the running instance, or None before the first."""
-    current, instance = current_gate(pod), running_instance(pod)
+def wanted_gate(pod: Object, report: Report, name: str = CACHE_READY_GATE) -> Gate | None:
+    """Until the cache is ready, and while the pod is silent, the same holds for either gate."""
+    current, instance = current_gate(pod, name), running_instance(pod)
     if instance is None:
         return current and Gate(False, "ContainerNotRunning", "its container is not running")
-    if report is None:
-        return current
     vouches_for = f"in container {instance.container_id}"
+    if report is None:
+        stale = current and current.ready and not current.message.endswith(vouches_for)
+        return Gate(False, "CacheNotReady", "its container has restarted") if stale else current
     if isinstance(report, Unreachable):
         # If the fault is on the operator's side, closing gates would stop every healthy pod.
         # The kubelet's probe covers a pod that is really gone.
@@ -69,10 +73,10 @@ def wanted_gate(pod: Object, report: PodStatus | Unreachable | None) -> Gate | N
     return Gate(False, "CacheNotReady", report.stage)
 
 
-def as_condition(gate: Gate, pod: Object, now: str) -> Object:
-    current = current_gate(pod)
+def as_condition(gate: Gate, pod: Object, now: str, name: str = CACHE_READY_GATE) -> Object:
+    current = current_gate(pod, name)
     condition = {
-        "type": CACHE_READY_GATE,
+        "type": name,
         "status": str(gate.ready),
         "reason": gate.reason,
         "message": gate.message,

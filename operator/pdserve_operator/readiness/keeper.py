@@ -1,20 +1,25 @@
-"""One follower per model pod, which sets the gate without waiting for a reconcile."""
+"""Follows each model pod, and sets its gates without waiting for a reconcile."""
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Coroutine, Iterable
+from datetime import UTC, datetime
 
 import aiohttp
 
+from pdserve_operator.api.names import CACHE_READY_GATE, TRANSFER_GATE
 from pdserve_operator.kube import ApiError, Kube, timestamp
-from pdserve_operator.objects import Key, Object, name_of, uid_of
+from pdserve_operator.objects import Key, Object, name_of, uid_of, version_of
 from pdserve_operator.readiness import gate
+from pdserve_operator.readiness.canary import Canaries
 from pdserve_operator.readiness.polling import reports
-from pdserve_runtime.contract import HTTP_PORT, PodStatus
+from pdserve_operator.readiness.transfer_gate import Member, wanted_transfer_gate
+from pdserve_runtime.contract import HTTP_PORT
 
 log = logging.getLogger(__name__)
 
 _WRITE_RETRY_SECONDS = 1
+_WRITES_AT_ONCE = 8  # each needs a connection to the API server
 
 
 class GateKeeper:
@@ -22,7 +27,8 @@ class GateKeeper:
         self._kube = kube
         self._session = session
         self._tasks = asyncio.TaskGroup()
-        self._followers: dict[Key, dict[str, _Follower]] = {}
+        self._writing = asyncio.Semaphore(_WRITES_AT_ONCE)
+        self._groups: dict[Key, _Group] = {}
 
     async def run(self) -> None:
         """Holds the followers' tasks, so that a bug in one is not a gate that silently sticks."""
@@ -31,74 +37,95 @@ class GateKeeper:
 
     def follow(self, key: Key, pods: Iterable[Object]) -> None:
         """Follow exactly these pods of one deployment. `run` must have started."""
-        before, followers = self._followers.pop(key, {}), {}
-        for pod in filter(gate.has_gate, pods):
-            follower = before.pop(uid_of(pod), None)
-            if follower is None:
-                follower = _Follower(self._kube, self._session, self._tasks, pod)
+        group = self._groups.pop(key, None) or _Group(self._session, self._tasks, self._write)
+        group.follow(filter(gate.has_gate, pods))
+        if group.followers:
+            self._groups[key] = group
+
+    async def _write(self, follower: "_Follower") -> None:
+        """Until the pod's gates are as wanted, which may change meanwhile."""
+        while True:
+            try:
+                async with self._writing:
+                    if not (conditions := follower.changes()):
+                        return
+                    follower.observe(await self._kube.set_pod_conditions(follower.pod, conditions))
+            except ApiError as error:
+                log.warning("cannot set the gates of pod %s: %s", name_of(follower.pod), error)
+                await asyncio.sleep(_WRITE_RETRY_SECONDS)
+
+
+class _Group:
+    """The pods of one deployment. A change in one can move the transfer gate of any other."""
+
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        tasks: asyncio.TaskGroup,
+        write: Callable[["_Follower"], Coroutine[None, None, None]],
+    ) -> None:
+        self._session, self._tasks, self._write = session, tasks, write
+        self._canaries = Canaries(session, tasks, self._decide)
+        self.followers: dict[str, _Follower] = {}
+
+    def follow(self, pods: Iterable[Object]) -> None:
+        before, self.followers = self.followers, {}
+        for pod in pods:
+            follower = before.pop(uid_of(pod), None) or _Follower(pod)
+            self.followers[uid_of(pod)] = follower
             follower.observe(pod)
-            followers[uid_of(pod)] = follower
         for gone in before.values():
             gone.stop()
-        if followers:
-            self._followers[key] = followers
+        self._decide()
+
+    def _decide(self) -> None:
+        for follower in self.followers.values():
+            if follower.instance and follower.poller is None:
+                follower.poller = self._tasks.create_task(self._poll(follower, follower.instance))
+        members = [Member(follower.pod, follower.report) for follower in self.followers.values()]
+        self._canaries.start_due(members)
+        outcomes, now = self._canaries.outcomes, datetime.now(UTC)
+        for follower, member in zip(self.followers.values(), members, strict=True):
+            follower.wanted = {
+                CACHE_READY_GATE: gate.wanted_gate(member.pod, member.report),
+                TRANSFER_GATE: wanted_transfer_gate(member, members, outcomes, now),
+            }
+            if follower.changes() and (follower.writer is None or follower.writer.done()):
+                follower.writer = self._tasks.create_task(self._write(follower))
+
+    async def _poll(self, follower: "_Follower", instance: gate.Instance) -> None:
+        async for report in reports(self._session, instance.address, HTTP_PORT):
+            follower.report = report
+            self._decide()
 
 
 class _Follower:
-    def __init__(
-        self, kube: Kube, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup, pod: Object
-    ) -> None:
-        self._kube = kube
-        self._session = session
-        self._tasks = tasks
-        self._pod = pod
-        self._instance: gate.Instance | None = None
-        self._report: PodStatus | gate.Unreachable | None = None
-        self._changed = asyncio.Event()
-        self._poller: asyncio.Task[None] | None = None
-        self._writer = tasks.create_task(self._write())
+    def __init__(self, pod: Object) -> None:
+        self.pod = pod
+        self.instance: gate.Instance | None = None
+        self.report: gate.Report = None
+        self.wanted: dict[str, gate.Gate | None] = {}
+        self.poller: asyncio.Task[None] | None = None
+        self.writer: asyncio.Task[None] | None = None
 
     def observe(self, pod: Object) -> None:
-        # A list that began before our last write would make that write look undone.
-        if _version(pod) < _version(self._pod):
+        # A read that began before our last write would make that write look undone.
+        if version_of(pod) < version_of(self.pod):
             return
-        self._pod = pod
-        instance = gate.running_instance(pod)
-        if instance != self._instance:
-            self._stop_polling()
-            self._instance, self._report = instance, None
-            if instance:
-                self._poller = self._tasks.create_task(self._poll(instance))
-        self._changed.set()
+        self.pod = pod
+        if (instance := gate.running_instance(pod)) != self.instance:
+            if self.poller:
+                self.poller.cancel()
+            # What was wanted held for the container before. The pod's next event decides anew.
+            self.instance, self.report, self.poller, self.wanted = instance, None, None, {}
+
+    def changes(self) -> list[Object]:
+        return [
+            gate.as_condition(wanted, self.pod, timestamp(), name)
+            for name, wanted in self.wanted.items()
+            if wanted and wanted != gate.current_gate(self.pod, name)
+        ]
 
     def stop(self) -> None:
-        self._stop_polling()
-        self._writer.cancel()
-
-    def _stop_polling(self) -> None:
-        if self._poller:
-            self._poller.cancel()
-
-    async def _poll(self, instance: gate.Instance) -> None:
-        async for report in reports(self._session, instance.address, HTTP_PORT):
-            self._report = report
-            self._changed.set()
-
-    async def _write(self) -> None:
-        while True:
-            await self._changed.wait()
-            self._changed.clear()
-            wanted = gate.wanted_gate(self._pod, self._report)
-            if wanted is None or wanted == gate.current_gate(self._pod):
-                continue
-            condition = gate.as_condition(wanted, self._pod, timestamp())
-            try:
-                self.observe(await self._kube.set_pod_condition(self._pod, condition))
-            except ApiError as error:
-                log.warning("cannot set the gate of pod %s: %s", name_of(self._pod), error)
-                await asyncio.sleep(_WRITE_RETRY_SECONDS)
-                self._changed.set()
-
-
-def _version(pod: Object) -> int:
-    return int(pod["metadata"]["resourceVersion"])
+        for task in filter(None, (self.poller, self.writer)):
+            task.cancel()

@@ -1,9 +1,12 @@
 """From a PDDeployment to the objects that run it. No I/O."""
 
+from collections.abc import Mapping
+
 from pdserve_operator.api import Defaults, PDDeployment
-from pdserve_operator.api.names import POD_ROLES
+from pdserve_operator.api.names import POD_ROLES, PodRole
 from pdserve_operator.objects import Object
 from pdserve_operator.render.config import pod_config
+from pdserve_operator.render.disruption import disruption_budget
 from pdserve_operator.render.hashes import revision
 from pdserve_operator.render.merge import TemplateError
 from pdserve_operator.render.pinning import pending_defaults, pinned_defaults
@@ -23,11 +26,12 @@ __all__ = [
 ]
 
 
-def supporting_objects(deployment: PDDeployment) -> list[Object]:
+def supporting_objects(deployment: PDDeployment, overdue: Mapping[PodRole, int]) -> list[Object]:
     """Every child but the ReplicaSets, in the order to apply them. Their names never change."""
-    return [*router_access(deployment), *services(deployment)]
+    budgets = [disruption_budget(deployment, role, overdue.get(role, 0)) for role in POD_ROLES]
+    return [*router_access(deployment), *services(deployment), *budgets]
 
 
 def children(deployment: PDDeployment, defaults: Defaults) -> list[Object]:
     sets = [replica_set(deployment, role, defaults) for role in POD_ROLES]
-    return supporting_objects(deployment) + sets
+    return supporting_objects(deployment, {}) + sets

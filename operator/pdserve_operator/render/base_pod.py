@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pdserve_operator.api import Defaults
+from pdserve_operator.api import Defaults, Spec
 from pdserve_operator.objects import Object
 from pdserve_runtime.contract import (
     CONFIG_ENV,
@@ -14,6 +14,7 @@ from pdserve_runtime.contract import (
 )
 
 SCRATCH = "/tmp"
+_STOP_SECONDS = 20  # around the drain: a preStop wait before it, and an orderly exit after
 
 
 def base_container(
@@ -56,11 +57,12 @@ def base_container(
     }
 
 
-def base_pod(container: Object, defaults: Defaults) -> Object:
+def base_pod(container: Object, spec: Spec, defaults: Defaults) -> Object:
     pod: Object = {
         "containers": [container],
         "volumes": [{"name": "scratch", "emptyDir": {}}],
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "terminationGracePeriodSeconds": spec.drain_timeout_seconds + _STOP_SECONDS,
         "enableServiceLinks": False,  # a Service named "pdserve" would set PDSERVE_* variables
     }
     if defaults.image_pull_secrets:

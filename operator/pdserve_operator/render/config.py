@@ -6,6 +6,7 @@ from pdserve_operator.api.quantity import to_bytes
 from pdserve_operator.render.hashes import revision
 from pdserve_operator.render.metadata import role_name
 from pdserve_runtime.contract import (
+    ADMIN_PORT,
     CacheSettings,
     ModelSource,
     PodConfig,
@@ -19,6 +20,7 @@ from pdserve_runtime.contract import (
 def pod_config(deployment: PDDeployment, role: Role) -> PodConfig:
     spec = deployment.spec
     return PodConfig(
+        deployment=_full_name(deployment),
         role=role,
         revision=revision(spec),
         model=ModelSource(
@@ -38,11 +40,15 @@ def pod_config(deployment: PDDeployment, role: Role) -> PodConfig:
         if spec.speculative
         else None,
         startup_timeout_seconds=spec.startup_timeout_seconds,
+        drain_timeout_seconds=spec.drain_timeout_seconds,
     )
 
 
 def router_config(deployment: PDDeployment) -> RouterConfig:
     return RouterConfig(
+        deployment=_full_name(deployment),
+        admin_port=ADMIN_PORT,
+        drain_timeout_seconds=deployment.spec.drain_timeout_seconds,
         served_name=_served_name(deployment),
         min_handoff_chars=deployment.spec.router.min_handoff_chars,
         discovery=ServiceDiscovery(
@@ -54,3 +60,7 @@ def router_config(deployment: PDDeployment) -> RouterConfig:
 
 def _served_name(deployment: PDDeployment) -> str:
     return deployment.spec.model.served_name or deployment.spec.model.name
+
+
+def _full_name(deployment: PDDeployment) -> str:
+    return f"{deployment.metadata.namespace}/{deployment.metadata.name}"

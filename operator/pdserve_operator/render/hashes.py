@@ -34,7 +34,7 @@ def revision(spec: Spec) -> str:
 
 def template_hash(spec: Spec, role: PodRole) -> str:
     """Covers the revision, and whatever else shapes the pods of one role."""
-    paths = [f"{role}.resources", f"{role}.podTemplate"]
+    paths = [f"{role}.resources", f"{role}.podTemplate", "drainTimeoutSeconds"]
     if role == "router":
         paths += ["router.minHandoffChars"]
     else:

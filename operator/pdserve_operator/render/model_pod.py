@@ -6,6 +6,7 @@ from pdserve_operator.api.names import (
     GPU_RESOURCE,
     MODEL_MOUNT,
     RUNTIME_CONTAINER,
+    TRANSFER_GATE,
 )
 from pdserve_operator.api.spec import ModelSpec
 from pdserve_operator.objects import Object
@@ -39,9 +40,9 @@ def model_pod(deployment: PDDeployment, role: Role, defaults: Defaults) -> Objec
     ]
     container |= _without_empty({"args": list(role_spec.args), "resources": _resources(role_spec)})
 
-    pod = base_pod(container, defaults)
+    pod = base_pod(container, spec, defaults)
     pod["automountServiceAccountToken"] = False
-    pod["readinessGates"] = [{"conditionType": CACHE_READY_GATE}]
+    pod["readinessGates"] = [{"conditionType": gate} for gate in (CACHE_READY_GATE, TRANSFER_GATE)]
     pod |= _without_empty(
         {
             "tolerations": defaults.tolerations,

@@ -1,6 +1,7 @@
-"""From what was observed to the resource's status. No I/O."""
+"""From what was observed to the resources' status. No I/O."""
 
 from pdserve_operator.status.conditions import Target, build_status
 from pdserve_operator.status.diagnosis import Finding
+from pdserve_operator.status.scalers import active_scalers, scaler_status
 
-__all__ = ["Finding", "Target", "build_status"]
+__all__ = ["Finding", "Target", "active_scalers", "build_status", "scaler_status"]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pdserve_operator.api import Condition, RoleStatus, Status
-from pdserve_operator.api.names import POD_ROLES, PodRole
+from pdserve_operator.api.names import NO_PEER, POD_ROLES, TRANSFER_GATE, PodRole
 from pdserve_operator.fleet import PodSet, is_ready
 from pdserve_operator.objects import Object, condition_of, name_of
 from pdserve_operator.status.diagnosis import Finding, failures, waiting_for
@@ -20,36 +20,46 @@ class Target:
 
     revision: str | None = None
     replicas: Mapping[PodRole, int] = field(default_factory=dict)
-    set_names: frozenset[str] = frozenset()
+    set_names: Mapping[PodRole, str] = field(default_factory=dict)
     pending_defaults: Sequence[str] = ()
+
+    def is_current(self, pod_set: PodSet) -> bool:
+        return self.set_names.get(pod_set.role) == pod_set.name
+
+
+def condition(obj: Object, kind: str, holds: bool, finding: Finding, now: str) -> Condition:
+    before = condition_of(obj, kind)
+    return Condition(
+        type=kind,
+        status="True" if holds else "False",
+        reason=finding.reason,
+        message=finding.message,
+        observed_generation=obj["metadata"]["generation"],
+        last_transition_time=before["lastTransitionTime"]
+        if before.get("status") == str(holds)
+        else now,
+    )
 
 
 def build_status(
-    *, parent: Object, target: Target, sets: Sequence[PodSet], blocker: Finding | None, now: str
+    *,
+    parent: Object,
+    target: Target,
+    sets: Sequence[PodSet],
+    now: str,
+    blocker: Finding | None = None,
+    delay: str | None = None,
 ) -> Status:
-    """`blocker` is whatever kept the operator from applying the spec."""
-    current = [pod_set for pod_set in sets if pod_set.name in target.set_names]
-    old = [pod_set for pod_set in sets if pod_set.name not in target.set_names]
-    # Old pods' failures are not reported: they would outlive the edit that mends them.
-    failure = blocker or next((found for s in current for found in failures(s)), None)
-    unfinished = failure or _unfinished(target, current, old)
+    """`blocker` is whatever kept the operator from applying the spec; `delay`, a rollout."""
+    current = [pod_set for pod_set in sets if target.is_current(pod_set)]
+    old = [pod_set for pod_set in sets if not target.is_current(pod_set)]
+    failure = blocker or _failure(current, old)
+    unfinished = failure or _unfinished(target, current, old, delay)
     can_serve = _ready(sets, "decode") > 0 and _ready(sets, "router") > 0
     if can_serve:
         readiness = _serving(parent, target, sets)
     else:
         readiness = unfinished or Finding("ScaledToZero", "decode or router has no replicas")
-
-    def condition(kind: str, holds: bool, finding: Finding) -> Condition:
-        before = condition_of(parent, kind)
-        unchanged = before.get("status") == str(holds)
-        return Condition(
-            type=kind,
-            status="True" if holds else "False",
-            reason=finding.reason,
-            message=finding.message,
-            observed_generation=parent["metadata"]["generation"],
-            last_transition_time=before["lastTransitionTime"] if unchanged else now,
-        )
 
     complete = Finding("Complete", "every pod matches the spec")
     healthy = Finding("NoFailure", "no pod reports a failure")
@@ -65,10 +75,32 @@ def build_status(
         decode=_role_status("decode", target, sets),
         router=_role_status("router", target, sets),
         conditions=[
-            condition("Ready", can_serve, readiness),
-            condition("Progressing", unfinished is not None, unfinished or complete),
-            condition("Degraded", failure is not None, failure or healthy),
+            condition(parent, "Ready", can_serve, readiness, now),
+            condition(parent, "Progressing", unfinished is not None, unfinished or complete, now),
+            condition(parent, "Degraded", failure is not None, failure or healthy, now),
         ],
+    )
+
+
+def _failure(current: Sequence[PodSet], old: Sequence[PodSet]) -> Finding | None:
+    """Old pods' failures are not reported: they would outlive the edit that mends them."""
+    for pod_set in sorted(current, key=lambda pod_set: pod_set.needs_room):
+        if found := next(failures(pod_set), None):
+            if not (pod_set.needs_room and any(s.role != "router" and s.pods for s in old)):
+                return found
+            if not _room_may_come(current, old):
+                advice = "old pods make room only as far as rollout.maxUnavailable allows"
+                return Finding(found.reason, f"{found.message}; {advice}")
+    return None
+
+
+def _room_may_come(current: Sequence[PodSet], old: Sequence[PodSet]) -> bool:
+    """An old pod is on its way out, or a new one is starting that will let one go."""
+    return any(len(s.pods) > s.replicas for s in old if s.role != "router") or any(
+        condition_of(pod, "ContainersReady").get("status") == "False"
+        for pod_set in current
+        if pod_set.role != "router"
+        for pod in pod_set.active
     )
 
 
@@ -83,18 +115,27 @@ def _serving(parent: Object, target: Target, sets: Sequence[PodSet]) -> Finding:
     return Finding("Serving", f"http://{host}:{HTTP_PORT}/v1")
 
 
-def _unfinished(target: Target, current: Sequence[PodSet], old: Sequence[PodSet]) -> Finding | None:
+def _unfinished(
+    target: Target, current: Sequence[PodSet], old: Sequence[PodSet], delay: str | None
+) -> Finding | None:
     reason = "RollingOut" if old else "Starting"
-    for role in POD_ROLES:
-        pods = [pod for pod_set in current if pod_set.role == role for pod in pod_set.active]
-        wanted = target.replicas[role]
-        can_turn_ready = role != "router" or target.replicas["decode"] > 0
-        if can_turn_ready and (late := next((p for p in pods if not is_ready(p)), None)):
-            return Finding(reason, f"{name_of(late)}: {waiting_for(late)}")
-        if len(pods) != wanted:
-            return Finding(reason, f"{role} has {len(pods)} pods of the current spec, not {wanted}")
+    pods = {
+        role: [pod for pod_set in current if pod_set.role == role for pod in pod_set.active]
+        for role in POD_ROLES
+    }
+    if target.replicas["decode"]:  # with none, no other pod turns Ready either
+        waiting = [pod for role in POD_ROLES for pod in pods[role] if not is_ready(pod)]
+        # One that waits only for a peer says less than the peer does.
+        waiting.sort(key=lambda pod: condition_of(pod, TRANSFER_GATE).get("reason") == NO_PEER)
+        if waiting:
+            return Finding(reason, f"{name_of(waiting[0])}: {waiting_for(waiting[0])}")
+    if delay:
+        return Finding(reason, delay)
+    for role, wanted in target.replicas.items():
+        if (count := len(pods[role])) != wanted:
+            return Finding(reason, f"{role} has {count} pods of the current spec, not {wanted}")
     if old:
-        return Finding(reason, f"waiting for the pods of {old[0].name} to stop")
+        return Finding(reason, f"waiting for the pods of {old[0].name} to drain")
     return None
 
 
@@ -103,6 +144,6 @@ def _role_status(role: PodRole, target: Target, sets: Sequence[PodSet]) -> RoleS
     return RoleStatus(
         replicas=sum(len(pod_set.active) for pod_set in mine),
         ready_replicas=_ready(sets, role),
-        updated_replicas=sum(len(s.active) for s in mine if s.name in target.set_names),
+        updated_replicas=sum(len(s.active) for s in mine if target.is_current(s)),
         summary=f"{_ready(sets, role)}/{target.replicas.get(role, '?')}",
     )

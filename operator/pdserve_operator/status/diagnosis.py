@@ -3,7 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pdserve_operator.api.names import CACHE_READY_GATE, GPU_RESOURCE
+from pdserve_operator.api.names import (
+    CACHE_READY_GATE,
+    GPU_RESOURCE,
+    TRANSFER_FAILURES,
+    TRANSFER_GATE,
+)
 from pdserve_operator.fleet import PodSet, is_ready, unschedulable_message
 from pdserve_operator.objects import Object, condition_of, created_at, name_of
 from pdserve_runtime.contract import Failure
@@ -32,7 +37,7 @@ def failures(pod_set: PodSet) -> Iterator[Finding]:
 def _unreplaced_loss(pod_set: PodSet) -> Object | None:
     """The last pod that its node ended, unless one has turned Ready in its place."""
     explained = [pod for pod in pod_set.failed if pod["status"].get("reason")]
-    if not explained or pod_set.ready >= pod_set.replica_set["spec"]["replicas"]:
+    if not explained or pod_set.ready >= pod_set.replicas:
         return None
     last = max(explained, key=created_at)
     replaced = any(is_ready(pod) and created_at(pod) > created_at(last) for pod in pod_set.active)
@@ -43,10 +48,10 @@ def waiting_for(pod: Object) -> str:
     """What a pod that has not failed is doing."""
     if not any("running" in container["state"] for container in _containers(pod)):
         return "its container has not started"
-    gate = condition_of(pod, CACHE_READY_GATE)
-    if gate.get("status") == "False":
-        return str(gate.get("message", ""))
-    if gate.get("status") == "True":
+    gates = [condition_of(pod, name) for name in (CACHE_READY_GATE, TRANSFER_GATE)]
+    if closed := next((gate for gate in gates if gate.get("status") == "False"), None):
+        return str(closed.get("message", ""))
+    if gates[0]:
         return "its cache is ready, but not yet its engine"
     return "its readiness probe has not passed"
 
@@ -56,6 +61,9 @@ def _pod_failure(pod: Object) -> Finding | None:
         if f"Insufficient {GPU_RESOURCE}" in verdict:
             return Finding("InsufficientGPU", f"no node has a free {GPU_RESOURCE}: {verdict}")
         return Finding("Unschedulable", verdict)
+    gate = condition_of(pod, TRANSFER_GATE)
+    if gate.get("reason") in TRANSFER_FAILURES:
+        return Finding(gate["reason"], gate["message"])
     found = (_container_failure(pod, c) for c in _containers(pod) if not c.get("ready"))
     return next(filter(None, found), None)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from pdserve_operator import render
 from pdserve_operator.api import Defaults, PDDeployment
+from pdserve_runtime.contract import CacheStatus, PodStatus, TensorCounts
 
 REPO = Path(__file__).resolve().parents[3]
 
@@ -46,3 +47,27 @@ def pod(name="p", *, ready=False, conditions=(), container=None, limits=None):
             "containerStatuses": [running | (container or {})],
         },
     }
+
+
+def report(incarnation=None, fingerprint="f", identity=None):
+    cache = incarnation and CacheStatus(
+        incarnation=incarnation,
+        fingerprint=fingerprint,
+        identity=identity or {},
+        dtype="auto",
+        tensors=TensorCounts(main=4, mtp=0, scale=0),
+        bytes=1024,
+        block_size=16,
+        blocks=8,
+        free_blocks=8,
+        leased_blocks=0,
+        transport="zmq",
+    )
+    return PodStatus(
+        version=f"v-{incarnation}",
+        role="decode",
+        revision="r",
+        phase="Starting",
+        stage="allocating",
+        cache=cache,
+    )

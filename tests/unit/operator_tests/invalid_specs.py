@@ -30,5 +30,10 @@ INVALID_SPECS = [
     ({"transfer": {"backend": "tcp"}}, "spec.transfer.backend"),
     ({"router": {"service": {"type": "ExternalName"}}}, "spec.router.service.type"),
     ({"startupTimeoutSeconds": 0}, "spec.startupTimeoutSeconds"),
+    ({"drainTimeoutSeconds": -1}, "spec.drainTimeoutSeconds"),
+    ({"rollout": {"maxSurge": 0}}, "spec.rollout.maxUnavailable"),
+    ({"rollout": {"maxSurge": "0%", "maxUnavailable": "0%"}}, "spec.rollout.maxUnavailable"),
+    ({"rollout": {"maxSurge": "1"}}, "spec.rollout.maxSurge"),
+    ({"rollout": {"maxUnavailable": -1}}, "spec.rollout.maxUnavailable"),
 ]
 INVALID_NAMES = ["1chat", "chat.v2", "a" * 64]

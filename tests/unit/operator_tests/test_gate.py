@@ -8,31 +8,7 @@ from aiohttp.test_utils import TestServer as Server
 
 from pdserve_operator.readiness.gate import Unreachable, as_condition, current_gate, wanted_gate
 from pdserve_operator.readiness.polling import reports
-from pdserve_runtime.contract import CacheStatus, PodStatus, TensorCounts
-from tests.unit.operator_tests.builders import pod
-
-
-def report(incarnation=None):
-    cache = incarnation and CacheStatus(
-        incarnation=incarnation,
-        fingerprint="f",
-        dtype="auto",
-        tensors=TensorCounts(main=4, mtp=0, scale=0),
-        bytes=1024,
-        block_size=16,
-        blocks=8,
-        free_blocks=8,
-        leased_blocks=0,
-        transport="zmq",
-    )
-    return PodStatus(
-        version=f"v-{incarnation}",
-        role="decode",
-        revision="r",
-        phase="Starting",
-        stage="allocating",
-        cache=cache,
-    )
+from tests.unit.operator_tests.builders import pod, report
 
 
 def opened(**container):
@@ -61,7 +37,8 @@ def test_the_gate_closes_when_the_container_stops():
 def test_silence_keeps_the_gate_open_only_for_the_same_container():
     silence = Unreachable("no answer")
     assert wanted_gate(opened(), silence).ready
-    assert not wanted_gate(opened(containerID="containerd://bbbb"), silence).ready
+    for news in (silence, None):
+        assert not wanted_gate(opened(containerID="containerd://bbbb"), news).ready
 
 
 def first_reports(handler, count):
@@ -96,7 +73,7 @@ def test_polling_waits_on_the_last_version_and_starts_afresh_after_a_failure():
     ("answer", "cause"),
     [
         ({"text": "<html>"}, "not a pdserve status"),
-        ({"text": " " * 2**20}, "over 65536 bytes"),
+        ({"text": " " * 2**20}, "over 262144 bytes"),
         ({"status": 302, "headers": {"Location": "/elsewhere"}}, "answered 302"),
     ],
 )

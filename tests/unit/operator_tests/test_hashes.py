@@ -33,6 +33,7 @@ EDITS = [
     ({"router": {"resources": {"requests": {"cpu": 1}}}}, {"router"}),
     ({"router": {"podTemplate": {"spec": {"priorityClassName": "high"}}}}, {"router"}),
     ({"prefill": {"replicas": 0}, "decode": {"replicas": 5}, "router": {"replicas": 2}}, set()),
+    ({"rollout": {"maxSurge": 0, "maxUnavailable": "50%"}}, set()),
     ({"router": {"service": {"type": "NodePort"}}}, set()),
     ({"engine": "builtin", "transfer": {"backend": "zmq"}, "cache": {"blockSize": 16}}, set()),
 ]
@@ -50,6 +51,12 @@ def test_an_edit_renames_exactly_the_sets_whose_pods_it_changes(edit, rolled):
         assert before[role]["spec"]["template"] == after[role]["spec"]["template"]
     new_revision = render.revision(deployment().spec) != render.revision(deployment(**edit).spec)
     assert new_revision == (rolled == EVERY_ROLE)
+
+
+def test_the_drain_timeout_replaces_every_pod_within_its_revision():
+    before, after = deployment().spec, deployment(drainTimeoutSeconds=5).spec
+    assert render.revision(before) == render.revision(after)
+    assert all(template_hash(before, role) != template_hash(after, role) for role in POD_ROLES)
 
 
 def test_another_volume_is_another_revision():
@@ -83,7 +90,7 @@ def test_a_field_added_later_changes_no_hash():
 
     class LaterSpec(Spec):
         decode: LaterRole = LaterRole()
-        drain_timeout_seconds: int = 300
+        later_field: int = 300
 
     today = deployment(decode={"resources": {"limits": {"cpu": 2}}}).spec
     later = LaterSpec.model_validate(today.model_dump())

@@ -81,7 +81,9 @@ def test_render_prints_every_child():
     result = CliRunner().invoke(app, ["render", str(QUICKSTART), "--defaults", defaults])
     assert result.exit_code == 0, result.output
     kinds = [obj["kind"] for obj in yaml.safe_load_all(result.stdout)]
-    assert kinds == ["ServiceAccount", "Role", "RoleBinding", *["Service"] * 3, *["ReplicaSet"] * 3]
+    assert kinds == ["ServiceAccount", "Role", "RoleBinding"] + [
+        kind for kind in ("Service", "PodDisruptionBudget", "ReplicaSet") for _ in range(3)
+    ]
     assert result.stdout.count("image: registry.example/runtime:2") == 2
 
 

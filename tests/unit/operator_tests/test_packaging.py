@@ -9,7 +9,8 @@ import pytest
 import yaml
 
 from pdserve_operator.api import Defaults
-from pdserve_operator.api.crd import custom_resource_definition
+from pdserve_operator.api.crd import custom_resource_definitions
+from pdserve_operator.objects import name_of
 from tests.unit.operator_tests.builders import REPO
 
 HELM = Path(sys.executable).with_name("helm")  # `make setup` puts it there
@@ -27,11 +28,15 @@ def helm_template(values):
 def chart_objects(**values):
     result = helm_template(values)
     assert result.returncode == 0, result.stderr
-    return {obj["kind"]: obj for obj in yaml.safe_load_all(result.stdout)}
+    return list(yaml.safe_load_all(result.stdout))
+
+
+def of_kind(objects, kind):
+    return [obj for obj in objects if obj["kind"] == kind]
 
 
 def operator_pod(objects):
-    return objects["Deployment"]["spec"]["template"]["spec"]
+    return of_kind(objects, "Deployment")[0]["spec"]["template"]["spec"]
 
 
 def defaults_of(objects):
@@ -44,27 +49,34 @@ def test_the_generated_files_are_current():
 
 
 def test_the_crd_is_far_below_the_limit_of_client_side_apply():
-    assert len(json.dumps(custom_resource_definition())) < 262_144 / 4
+    assert len(json.dumps(custom_resource_definitions())) < 262_144 / 4
 
 
-def test_kubectl_explain_has_words_for_every_field():
+@pytest.mark.parametrize("crd", custom_resource_definitions(), ids=name_of)
+def test_kubectl_explain_has_words_for_every_field(crd):
     def undescribed(path, schema):
         if not schema.get("description"):
             yield path
         for name, field in schema.get("items", schema).get("properties", {}).items():
             yield from undescribed(f"{path}.{name}", field)
 
-    root = custom_resource_definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    root = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
     assert [
         p for top in ("spec", "status") for p in undescribed(top, root["properties"][top])
     ] == []
 
 
-def test_the_chart_holds_the_crd_and_keeps_it_on_uninstall():
-    crd = chart_objects()["CustomResourceDefinition"]
-    assert crd["spec"] == custom_resource_definition()["spec"]
-    assert crd["metadata"]["annotations"] == {"helm.sh/resource-policy": "keep"}
-    assert "CustomResourceDefinition" not in chart_objects(crds={"install": False})
+def test_the_chart_holds_the_crds_and_keeps_them_on_uninstall():
+    crds = of_kind(chart_objects(), "CustomResourceDefinition")
+    assert [crd["spec"] for crd in crds] == [crd["spec"] for crd in custom_resource_definitions()]
+    assert all(c["metadata"]["annotations"] == {"helm.sh/resource-policy": "keep"} for c in crds)
+    assert not of_kind(chart_objects(crds={"install": False}), "CustomResourceDefinition")
+
+
+def test_an_install_for_one_namespace_has_nothing_cluster_wide():
+    objects = chart_objects(watchNamespace="team", crds={"install": False})
+    assert {obj["metadata"]["namespace"] for obj in objects} == {"default", "team"}
+    assert "--namespace=team" in operator_pod(objects)["containers"][0]["args"]
 
 
 def test_render_and_the_chart_have_the_same_defaults():

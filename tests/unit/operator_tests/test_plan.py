@@ -1,136 +1,174 @@
-from dataclasses import replace
+"""The planner's promises, over every small shape and over random histories."""
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import itertools
+import random
+
+import pytest
 
 from pdserve_operator.api.names import MODEL_ROLES, POD_ROLES
-from pdserve_operator.plan import SetState, plan
+from pdserve_operator.api.spec import RolloutSpec
+from pdserve_operator.plan import Budget, SetState, plan
+from pdserve_operator.rollout import budgets
+from tests.unit.operator_tests.model_cluster import ModelCluster, Pod
+
+SIZES = list(itertools.product(range(1, 6), repeat=2))
+BUDGETS = [pair for pair in itertools.product(range(6), repeat=2) if any(pair)]
+every_budget = pytest.mark.parametrize("surge", range(6))
 
 
-class World:
-    """ReplicaSets whose pods turn Ready one at a time, unless their revision is "bad"."""
-
-    def __init__(self, revision, prefill, decode):
-        self.sets = {}
-        self.edit(revision, prefill, decode)
-        self.settle()
-
-    def edit(self, revision, prefill, decode):
-        self.revision = revision
-        self.wanted = {"prefill": prefill, "decode": decode, "router": 1}
-        for role in POD_ROLES:
-            name = f"{role}-{revision}"
-            self.sets.setdefault(name, SetState(name=name, role=role, revision=revision))
-
-    def change(self, name, **fields):
-        self.sets[name] = replace(self.sets[name], **fields)
-
-    def step(self):
-        before = {role: self.ready(role) for role in POD_ROLES}
-        current = {s.role: s for s in self.sets.values() if s.revision == self.revision}
-        old = [s for s in self.sets.values() if s.revision != self.revision]
-        for name, replicas in plan(wanted=self.wanted, current=current, old=old).items():
-            self.change(name, replicas=replicas, ready=min(replicas, self.sets[name].ready))
-        for role in POD_ROLES if self.wanted["decode"] else MODEL_ROLES:
-            assert self.ready(role) >= min(before[role], self.wanted[role]), role
-
-    def start_one_pod(self, choice=0):
-        late = [s for s in self.sets.values() if s.ready < s.replicas and s.revision != "bad"]
-        if late:
-            chosen = late[choice % len(late)]
-            self.change(chosen.name, ready=chosen.ready + 1)
-        return bool(late)
-
-    def settle(self):
-        for _ in range(200):
-            self.step()
-            if not self.start_one_pod():
-                return
-        raise AssertionError(f"no end: {self.sets}")
-
-    def ready(self, role):
-        return sum(s.ready for s in self.sets.values() if s.role == role)
-
-    def replicas(self):
-        return {name: s.replicas for name, s in self.sets.items() if s.replicas}
+def shapes(surge, **options):
+    for (prefill, decode), unavailable in itertools.product(SIZES, range(not surge, 6)):
+        yield ModelCluster(prefill, decode, surge, unavailable, **options)
 
 
-counts = st.integers(0, 4)
-actions = st.one_of(
-    st.tuples(st.just("edit"), st.sampled_from(["a", "b", "bad"]), counts, counts),
-    st.tuples(st.sampled_from(["start", "kill"]), st.integers(0, 11)),
-)
+@every_budget
+def test_every_shape_finishes_with_a_pair_throughout_where_the_budget_allows(surge):
+    pick = random.Random(surge).choice
+    for cluster in shapes(surge):
+        allows = surge or min(cluster.wanted.values()) > 1
+
+        def check(cluster=cluster, allows=allows):
+            assert cluster.has_a_pair() or not allows, vars(cluster)
+
+        cluster.revision = "b"
+        cluster.settle(pick, check)
+        assert cluster.finished, vars(cluster)
 
 
-@settings(derandomize=True, max_examples=500, deadline=None, database=None)
-@given(st.lists(actions, max_size=40), st.sampled_from(["a", "b", "c"]), counts, counts)
-def test_any_history_keeps_capacity_and_ends_at_the_last_spec(history, last, prefill, decode):
-    world = World("a", 2, 2)
-    for action, *arguments in history:
-        if action == "edit":
-            world.edit(*arguments)
-        elif action == "start":
-            world.start_one_pod(*arguments)
+@every_budget
+@pytest.mark.parametrize("spare", [0, 1, 2])
+def test_on_a_full_cluster_it_finishes_or_says_that_it_lacks_room(surge, spare):
+    pick = random.Random(surge).choice
+    for cluster in shapes(surge, spare_gpus=spare):
+        cluster.revision = "b"
+        cluster.settle(pick)
+        if cluster.unavailable or spare == 2:
+            assert cluster.finished, vars(cluster)
         else:
-            victim = list(world.sets.values())[arguments[0] % len(world.sets)]
-            world.change(victim.name, ready=max(victim.ready - 1, 0))
-        world.step()
-    world.edit(last, prefill, decode)
-    world.settle()
-    assert world.replicas() == {f"{role}-{last}": n for role, n in world.wanted.items() if n}
+            assert cluster.stall_reasons() == {"needs_room"}
 
 
-def test_a_bad_revision_takes_nothing_down_and_gets_no_router():
-    world = World("a", 1, 2)
-    world.edit("bad", 1, 2)
-    world.change("decode-a", ready=1)  # a restart meanwhile must not cost the pod its place
-    world.settle()
-    old = {"prefill-a": 1, "decode-a": 2, "router-a": 1}
-    assert world.replicas() == old | {"prefill-bad": 1, "decode-bad": 2}
-    world.edit("a", 1, 2)
-    world.step()
-    assert world.replicas() == old
+@every_budget
+@pytest.mark.parametrize("bad", ["prefill", "decode", "prefill decode"])
+def test_a_bad_revision_costs_one_pod_at_most_and_a_revert_takes_one_pass(surge, bad):
+    for cluster in shapes(surge):
+        before = cluster.sets.copy()
+        cluster.revision = bad
+        cluster.settle()
+        assert cluster.stall_reasons() == {"failing"}
+        assert [one.ready for one in before.values()] == [
+            count - (not surge) for count in cluster.wanted.values()
+        ]
+        cluster.revision = "a"
+        cluster.reconcile()
+        assert [cluster.sets[cluster.name(r)].replicas for r in MODEL_ROLES] == [
+            *cluster.wanted.values()
+        ]
+        cluster.settle()
+        assert cluster.finished
 
 
-def test_old_pods_stay_until_the_new_ones_can_pair():
-    world = World("a", 1, 2)
-    world.edit("b", 1, 2)
-    world.step()
-    world.change("decode-b", ready=1)
-    world.step()
-    assert world.replicas()["decode-a"] == 2
-    world.change("prefill-b", ready=1)
-    world.step()
-    assert world.replicas()["decode-a"] == 1
-    assert "prefill-a" not in world.replicas()
+@pytest.mark.parametrize("seed", range(20))
+def test_budgets_hold_through_random_histories(seed):
+    rng = random.Random(seed)
+    for _ in range(25):
+        spare = rng.choice([0, 1, 2, 1000, 1000])
+        cluster = ModelCluster(*rng.choice(SIZES), *rng.choice(BUDGETS), spare_gpus=spare)
+        for _ in range(rng.randint(1, 12)):
+            happen(rng, cluster)
+            for _ in range(rng.randint(0, 12)):
+                cluster.reconcile()
+                if moves := cluster.moves():
+                    cluster.move(*rng.choice(moves))
+        cluster.settle(rng.choice)
+        assert cluster.finished or cluster.stall_reasons(), vars(cluster)
+
+        cluster.revision, cluster.gpus = rng.choice("abc"), 1000
+        cluster.settle(rng.choice)
+        assert cluster.finished, vars(cluster)
 
 
-def test_one_spare_gpu_is_enough_to_go_on():
-    world = World("a", 1, 1)
-    world.edit("b", 1, 1)
-    world.step()
-    world.change("decode-b", ready=1)
-    world.change("prefill-b", needs_room=True)
-    world.step()
-    assert "decode-a" not in world.replicas()
-    assert world.replicas()["prefill-a"] == 1
+def happen(rng, cluster):
+    role = rng.choice(MODEL_ROLES)
+    match rng.choice(["revise", "revise", "break", "edit", "scale", "budget", "kill"]):
+        case "revise":
+            cluster.revision = rng.choice("abc")  # now and then a revert
+        case "break":
+            cluster.revision = rng.choice([role, "prefill decode"])
+        case "edit":
+            cluster.templates[role] = rng.randrange(3)
+        case "scale":
+            cluster.wanted[role] = rng.randint(1, 5)
+        case "budget":
+            cluster.surge, cluster.unavailable = rng.choice(BUDGETS)
+        case "kill":
+            if occupied := [one for one in cluster.sets.values() if one.pods]:
+                pods = rng.choice(occupied).pods
+                pods[rng.randrange(len(pods))] = Pod()
 
 
-def test_pods_that_never_started_give_up_their_gpus_to_the_fix():
-    world = World("bad", 1, 1)
-    world.edit("a", 1, 1)
-    world.step()
-    world.change("decode-a", needs_room=True)
-    world.step()
-    assert not {"prefill-bad", "decode-bad"} & world.replicas().keys()
+def test_one_new_pod_of_each_role_starts_before_either_is_waited_for():
+    cluster = ModelCluster(3, 5, surge=0, unavailable=2)
+    cluster.revision = "b"
+    cluster.reconcile()
+    assert [one.replicas for one in cluster.sets.values()] == [2, 4, 1, 1]
 
 
-def test_an_edit_with_no_room_spares_an_old_pod_that_is_restarting_its_engine():
-    world = World("a", 1, 1)
-    world.edit("bad", 1, 1)
-    world.step()
-    world.change("decode-bad", needs_room=True)
-    world.change("decode-a", ready=0, recovering=1)
-    world.change("router-a", ready=0)
-    world.step()
-    assert {"prefill-a", "decode-a", "router-a"} <= world.replicas().keys()
+def test_a_fast_role_does_not_run_ahead():
+    cluster = ModelCluster(4, 4, surge=1, unavailable=0)
+    cluster.revision = "b"
+
+    def check():
+        prefill, decode = (cluster.sets[cluster.name(role)].replicas for role in MODEL_ROLES)
+        assert abs(prefill - decode) <= 1
+
+    cluster.settle(lambda moves: min(moves, key=lambda move: move[0].role), check)
+    assert cluster.finished
+
+
+def test_an_edit_to_one_role_leaves_the_other_alone():
+    cluster = ModelCluster(2, 3, surge=0, unavailable=1)
+    pods = cluster.sets["a/prefill/0"].pods.copy()
+    cluster.templates["decode"] = 1
+    cluster.settle()
+    assert cluster.finished
+    assert all(a is b for a, b in zip(pods, cluster.sets["a/prefill/0"].pods, strict=True))
+
+
+def test_scaling_up_during_a_stall_grows_the_revision_that_works():
+    cluster = ModelCluster(1, 2, surge=1, unavailable=0)
+    cluster.revision = "prefill decode"
+    cluster.settle()
+    cluster.wanted["decode"] = 4
+    cluster.settle()
+    assert cluster.ready("decode") == 4
+
+
+def planned(old, *, decode=2, **new):
+    return plan(
+        budgets=budgets(RolloutSpec(), {"prefill": 0, "decode": decode, "router": 1}),
+        current={r: SetState(name=r, role=r, revision="b", **new.get(r, {})) for r in POD_ROLES},
+        old=[
+            SetState(name=f"old {r}", role=r, revision="a", **fields) for r, fields in old.items()
+        ],
+    )
+
+
+def test_old_pods_are_kept_through_a_blip():
+    result = planned({"decode": {"replicas": 2, "recovering": 2}}, decode=2)
+    assert (result["old decode"], result["decode"]) == (2, 1)
+
+
+def test_routers_are_replaced_only_for_a_revision_that_serves():
+    old = {role: {"replicas": 1, "ready": 1} for role in ("decode", "router")}
+    assert (planned(old)["old router"], planned(old)["router"]) == (1, 0)
+    assert planned(old, decode=0)["old router"] == 0
+
+
+@pytest.mark.parametrize(
+    ("surge", "unavailable", "expected"),
+    [("25%", "25%", Budget(5, 2, 1)), (0, "10%", Budget(5, 0, 1)), ("100%", 0, Budget(5, 5, 0))],
+)
+def test_percentages_round_as_a_deployments_do(surge, unavailable, expected):
+    rollout = RolloutSpec.model_validate({"maxSurge": surge, "maxUnavailable": unavailable})
+    assert budgets(rollout, {"decode": 5}) == {"decode": expected}

@@ -16,6 +16,7 @@ def test_duplicates_merge_and_a_key_touched_meanwhile_runs_again_but_never_twice
             started.put_nowait(key)
             if key == A:
                 await release.acquire()
+            return True
 
         queue = WorkQueue(work)
         running = asyncio.create_task(queue.run(workers=4))
@@ -25,6 +26,7 @@ def test_duplicates_merge_and_a_key_touched_meanwhile_runs_again_but_never_twice
         for key in (A, A, B):
             queue.add(key)
         assert await started.get() == B  # idle workers passed over A
+        assert (queue.stuck(0), queue.stuck(600)) == (A, None)
         release.release()
         assert await started.get() == A
         release.release()
@@ -58,6 +60,7 @@ def test_failures_back_off_up_to_a_limit_and_success_resets_the_delay(caplog):
             if not outcomes.pop(0):
                 raise ValueError("not yet")
             succeeded.put_nowait(key)
+            return True
 
         queue = WorkQueue(work, first_delay=0.1, max_delay=0.4)
         running = asyncio.create_task(queue.run(workers=1))

@@ -13,7 +13,7 @@ PARENT = {"metadata": {"name": "chat", "namespace": "team", "generation": 3}}
 def replica_set(role, name=None, conditions=()):
     return {
         "metadata": {"name": name or role},
-        "spec": {"selector": {"matchLabels": {"pdserve.dev/role": role}}},
+        "spec": {"replicas": 1, "selector": {"matchLabels": {"pdserve.dev/role": role}}},
         "status": {"conditions": list(conditions)},
     }
 
@@ -27,7 +27,7 @@ def status_of(*, old=(), parent=PARENT, blocker=None, replicas=None, pending=(),
     target = Target(
         revision="r",
         replicas=dict.fromkeys(POD_ROLES, 1) | (replicas or {}),
-        set_names=frozenset(POD_ROLES),
+        set_names={role: role for role in POD_ROLES},
         pending_defaults=pending,
     )
     return build_status(parent=parent, target=target, sets=sets, blocker=blocker, now="now")
@@ -105,6 +105,16 @@ def test_old_pods_that_serve_do_not_make_a_rollout_complete():
     assert holding(status_of(old=old)) == {"Ready": "Serving", "Progressing": "RollingOut"}
 
 
+def test_a_lack_of_gpus_is_a_failure_only_once_no_old_pod_is_about_to_free_one():
+    pending = [unschedulable("1 Insufficient nvidia.com/gpu.")]
+    old = PodSet(replica_set("decode", "old"), [pod(ready=True)])
+    stalled = status_of(old=[old], decode=pending)
+    assert holding(stalled)["Progressing"] == "InsufficientGPU"
+    assert "rollout.maxUnavailable" in stalled.conditions[1].message
+    old.replica_set["spec"]["replicas"] = 0
+    assert holding(status_of(old=[old], decode=pending))["Progressing"] == "RollingOut"
+
+
 def test_no_decode_replicas_is_complete_but_not_ready():
     status = status_of(replicas={"decode": 0}, decode=[], router=[pod()])
     assert (holding(status), status.reason) == ({}, "ScaledToZero")
@@ -166,8 +176,6 @@ def test_an_eviction_is_reported_until_a_new_pod_is_ready(replaced, reason):
     evicted["status"] |= {"reason": "Evicted", "message": "low on ephemeral-storage"}
     evicted["metadata"]["creationTimestamp"] = at(1)
     successor["metadata"]["creationTimestamp"] = at(2)
-    owner = replica_set("decode")
-    owner["spec"]["replicas"] = 1
-    status = status_of(decode=PodSet(owner, [successor], [evicted]))
+    status = status_of(decode=PodSet(replica_set("decode"), [successor], [evicted]))
     assert status.reason == reason
     assert replaced or "Evicted: low on ephemeral-storage" in status.message

@@ -1,0 +1,92 @@
+"""Keeps the store current from events and periodic lists, and reconciles what changed."""
+
+import asyncio
+import logging
+
+import aiohttp
+
+from pdserve_operator.api import Defaults
+from pdserve_operator.api.names import DEPLOYMENT_LABEL
+from pdserve_operator.children import Blocked
+from pdserve_operator.kube import ApiError, Kube
+from pdserve_operator.objects import Object, version_of
+from pdserve_operator.queue import WorkQueue
+from pdserve_operator.readiness import GateKeeper
+from pdserve_operator.reconcile import Reconciler
+from pdserve_operator.store import CHILD_KINDS, KINDS, Store, key_of
+
+log = logging.getLogger(__name__)
+
+_WORKERS = 8
+_LONGEST_PASS_SECONDS = 300  # every request in a pass has a deadline, so only a bug takes this long
+
+
+class Controller:
+    def __init__(
+        self,
+        kube: Kube,
+        pods: aiohttp.ClientSession,
+        defaults: Defaults,
+        *,
+        namespace: str | None,
+        resync_seconds: float,
+    ) -> None:
+        self._kube, self._namespace, self._resync_seconds = kube, namespace, resync_seconds
+        self._store = Store()
+        self._gates = GateKeeper(kube, pods)
+        self._reconciler = Reconciler(kube, self._store, self._gates, pods, defaults)
+        self._queue = WorkQueue(self._reconciler.reconcile, expected=(ApiError, Blocked))
+        # By kind, the highest resourceVersion that its watch has delivered, and its last list held.
+        self._watched = dict.fromkeys(KINDS, 0)
+        self._listed = dict.fromkeys(KINDS, 0)
+        self._deaf: set[str] = set()
+
+    @property
+    def problem(self) -> str | None:
+        """What only a restart would mend."""
+        if key := self._queue.stuck(_LONGEST_PASS_SECONDS):
+            return f"a pass over {key} has run for {_LONGEST_PASS_SECONDS} s"
+        if self._deaf:
+            return f"the watch on {', '.join(sorted(self._deaf))} misses changes that lists show"
+        return None
+
+    def hear(self, obj: Object, *, deleted: bool) -> None:
+        kind, key = obj["kind"], key_of(obj)
+        self._watched[kind] = max(self._watched[kind], version_of(obj))
+        if deleted:
+            self._store.remove(obj, version_of(obj))
+        else:
+            self._store.put(obj)
+        # Even if the store had it: the answer to a write of ours can hold another's edit too.
+        if key:
+            self._queue.add_soon(key)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._gates.run())
+            await self._resync()  # first, since half a picture would look like missing children
+            tasks.create_task(self._queue.run(_WORKERS))
+            while True:
+                await asyncio.sleep(self._resync_seconds)
+                try:
+                    await self._resync()
+                except ApiError as error:
+                    log.warning("cannot list: %s", error)
+
+    async def _resync(self) -> None:
+        """Lists and queues everything, so that a lost event costs time and not correctness."""
+        for kind in KINDS:
+            labels = DEPLOYMENT_LABEL if kind in CHILD_KINDS else None
+            items, version = await self._kube.find(kind, self._namespace, labels)
+            self._store.replace(kind, items, version)
+            self._check_watch(kind, max(map(version_of, items), default=0))
+        for key in self._store.keys.union(self._reconciler.known):
+            self._queue.add(key)
+
+    def _check_watch(self, kind: str, newest: int) -> None:
+        """kopf lives on when a watch dies. It shows as a change that two lists held, unheard."""
+        if min(newest, self._listed[kind]) > self._watched[kind]:
+            self._deaf.add(kind)
+        else:
+            self._deaf.discard(kind)
+        self._listed[kind] = newest

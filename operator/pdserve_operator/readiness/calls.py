@@ -1,0 +1,50 @@
+"""One request to a pod. It runs an image of the user's choosing, so its answer is not trusted."""
+
+from typing import TypeVar
+
+import aiohttp
+from pydantic import BaseModel, ValidationError
+from yarl import URL
+
+from pdserve_operator.objects import Object
+from pdserve_operator.readiness.gate import Unreachable
+
+_ANSWER_SECONDS = 5
+_MAX_BYTES = 256 * 1024
+
+Answer = TypeVar("Answer", bound=BaseModel)
+
+
+def url_of(pod: Object, port: int, path: str) -> URL:
+    return URL.build(scheme="http", host=pod["status"]["podIP"], port=port, path=path)
+
+
+async def call(
+    session: aiohttp.ClientSession,
+    url: URL,
+    kind: type[Answer],
+    *,
+    post: str | None = None,
+    takes: float = 0,
+) -> Answer | Unreachable:
+    """`takes` is the most seconds that the pod may rightly work on it."""
+    timeout = aiohttp.ClientTimeout(total=takes + _ANSWER_SECONDS, connect=_ANSWER_SECONDS)
+    method = "GET" if post is None else "POST"
+    try:
+        async with session.request(
+            method, url, data=post, timeout=timeout, allow_redirects=False
+        ) as answer:
+            if answer.status != 200:
+                return Unreachable(f"it answered {answer.status}")
+            body = b""
+            async for chunk in answer.content.iter_any():
+                body += chunk
+                if len(body) > _MAX_BYTES:
+                    return Unreachable(f"its answer is over {_MAX_BYTES} bytes")
+            return kind.model_validate_json(body)
+    except TimeoutError:
+        return Unreachable(f"no answer on port {url.port}; does a NetworkPolicy block it?")
+    except aiohttp.ClientError:
+        return Unreachable(f"no connection on port {url.port}")
+    except ValidationError:
+        return Unreachable("its answer is not a pdserve status")

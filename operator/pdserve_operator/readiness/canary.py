@@ -1,0 +1,91 @@
+"""Has pods of one deployment move canaries, until each is verified."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+
+import aiohttp
+
+from pdserve_operator.api.names import TRANSFER_FAILED
+from pdserve_operator.readiness.calls import call, url_of
+from pdserve_operator.readiness.gate import Unreachable
+from pdserve_operator.readiness.transfer_gate import Life, Member, is_verified, mismatch, pair_of
+from pdserve_operator.status import Finding
+from pdserve_runtime.contract import (
+    CANARY_OFFER_ROUTE,
+    CANARY_PULL_ROUTE,
+    CANARY_SECONDS,
+    HTTP_PORT,
+    CanaryOffer,
+    CanaryResult,
+)
+
+_RETRY_SECONDS = 3
+
+
+class Canaries:
+    def __init__(
+        self, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup, changed: Callable[[], None]
+    ) -> None:
+        self._session, self._tasks, self._changed = session, tasks, changed
+        self.outcomes: dict[frozenset[Life], Finding | None] = {}
+        self._retry_at: dict[frozenset[Life], float] = {}
+        self._busy: set[Life] = set()
+
+    def start_due(self, members: Sequence[Member]) -> None:
+        """Gives each unverified pod one canary at a time, with the peer tried longest ago."""
+        ready = [member for member in members if member.cache]
+        self._forget_all_but(ready)
+        for member in ready:
+            if member.life in self._busy or is_verified(member, self.outcomes):
+                continue
+            peers = [peer for peer in ready if member.pairs_with(peer)]
+            peer = min(
+                peers,
+                key=lambda p: (self._retry_at.get(pair_of(member, p), 0), p.life in self._busy),
+                default=None,
+            )
+            if peer and time.monotonic() >= self._retry_at.get(pair_of(member, peer), 0):
+                self._busy |= pair_of(member, peer)
+                self._tasks.create_task(self._try(member, peer))
+
+    def _forget_all_but(self, ready: Sequence[Member]) -> None:
+        """A pass outlives the peer, but a failure says nothing once either side is gone."""
+        alive = {member.life for member in ready}
+        self.outcomes = {
+            pair: failure
+            for pair, failure in self.outcomes.items()
+            if (pair <= alive if failure else pair & alive)
+        }
+        self._retry_at = {pair: when for pair, when in self._retry_at.items() if pair <= alive}
+
+    async def _try(self, member: Member, peer: Member) -> None:
+        pair = pair_of(member, peer)
+        prefill, decode = (member, peer) if member.role == "prefill" else (peer, member)
+        failure = mismatch(prefill, decode)
+        if failure is None and (cause := await self._move(prefill, decode)):
+            message = f"{decode.title} cannot pull a canary from {prefill.title}: {cause}"
+            failure = Finding(TRANSFER_FAILED, message)
+        if self.outcomes.get(pair, True) is not None:  # a pass that came meanwhile stands
+            self.outcomes[pair] = failure
+        self._retry_at[pair] = time.monotonic() + _RETRY_SECONDS
+        self._busy -= pair
+        self._changed()
+        if failure:
+            await asyncio.sleep(_RETRY_SECONDS + 0.1)
+            self._changed()
+
+    async def _move(self, prefill: Member, decode: Member) -> str | None:
+        """Why it failed, if it did."""
+        url = url_of(prefill.pod, HTTP_PORT, CANARY_OFFER_ROUTE)
+        offer = await call(self._session, url, CanaryOffer, post="", takes=CANARY_SECONDS)
+        if isinstance(offer, Unreachable):
+            return f"the operator cannot ask for the offer: {offer.cause}"
+        url = url_of(decode.pod, HTTP_PORT, CANARY_PULL_ROUTE)
+        body = offer.model_dump_json()
+        result = await call(self._session, url, CanaryResult, post=body, takes=CANARY_SECONDS)
+        if isinstance(result, Unreachable):
+            return f"the operator cannot ask for the pull: {result.cause}"
+        if (offer.incarnation, result.incarnation) != (prefill.life[1], decode.life[1]):
+            return "one of them restarted meanwhile"
+        return result.error and result.error[:500]

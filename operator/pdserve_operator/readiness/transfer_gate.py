@@ -1,0 +1,125 @@
+"""What the transfer-verified gate should say, and which pods should try a canary. No I/O."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from pdserve_operator.api.names import (
+    FINGERPRINT_MISMATCH,
+    NO_PEER,
+    REVISION_LABEL,
+    ROLE_LABEL,
+    TRANSFER_GATE,
+)
+from pdserve_operator.fleet import is_ready, is_recovering
+from pdserve_operator.objects import Object, name_of, uid_of
+from pdserve_operator.readiness.gate import (
+    Gate,
+    Report,
+    current_gate,
+    running_instance,
+    wanted_gate,
+)
+from pdserve_operator.status import Finding
+from pdserve_runtime.contract import CacheStatus, PodStatus
+
+_VERIFIED = "Verified"
+_SHOWN_DIFFERENCES = 3
+
+Life = tuple[str, str]  # a pod's uid and one incarnation of its cache
+Outcomes = Mapping[frozenset[Life], Finding | None]  # of each pair's last canary; None: it passed
+
+
+@dataclass(frozen=True)
+class Member:
+    """A model pod, and what it last said of itself."""
+
+    pod: Object
+    report: Report
+
+    @property
+    def role(self) -> str:
+        return str(self.pod["metadata"]["labels"].get(ROLE_LABEL))
+
+    @property
+    def title(self) -> str:
+        return f"{self.role} pod {name_of(self.pod)}"
+
+    @property
+    def cache(self) -> CacheStatus | None:
+        return self.report.cache if isinstance(self.report, PodStatus) else None
+
+    @property
+    def life(self) -> Life:
+        return uid_of(self.pod), self.cache.incarnation if self.cache else ""
+
+    def pairs_with(self, other: "Member") -> bool:
+        ours, theirs = (m.pod["metadata"]["labels"].get(REVISION_LABEL) for m in (self, other))
+        return ours == theirs and self.role != other.role
+
+    def holds(self, reason: str) -> bool:
+        """Its gate is open for that reason, and for this very incarnation."""
+        gate = current_gate(self.pod, TRANSFER_GATE)
+        return bool(self.cache and gate) and gate == self.opened(reason)
+
+    def opened(self, reason: str) -> Gate:
+        cache_gate = wanted_gate(self.pod, self.report)
+        assert cache_gate is not None
+        return cache_gate._replace(reason=reason)
+
+
+def pair_of(first: Member, second: Member) -> frozenset[Life]:
+    return frozenset((first.life, second.life))
+
+
+def is_verified(member: Member, outcomes: Outcomes) -> bool:
+    return member.holds(_VERIFIED) or any(
+        member.life in pair and failure is None for pair, failure in outcomes.items()
+    )
+
+
+def wanted_transfer_gate(
+    member: Member, members: Sequence[Member], outcomes: Outcomes, now: datetime
+) -> Gate | None:
+    if member.cache is None:
+        if isinstance(member.report, PodStatus):
+            return Gate(False, "CacheNotReady", "its cache is not ready")
+        return wanted_gate(member.pod, member.report, TRANSFER_GATE)
+    if is_verified(member, outcomes):
+        return member.opened(_VERIFIED)
+
+    peers = [other for other in members if member.pairs_with(other) and _may_have_cache(other)]
+    if not peers:
+        if member.role == "decode":
+            return member.opened(NO_PEER)
+        return Gate(False, NO_PEER, "waiting for a decode pod of its revision to move a canary to")
+    failures = [outcomes.get(pair_of(member, peer)) for peer in peers]
+    serving = member.holds(NO_PEER) and (is_ready(member.pod) or is_recovering(member.pod, now))
+    # A broken newcomer must not stop a pod that serves alone. One that works elsewhere may.
+    if serving and not (all(failures) and any(is_verified(peer, outcomes) for peer in peers)):
+        return member.opened(NO_PEER)
+    if failures[0] and all(failures):
+        return Gate(False, *failures[0])
+    return Gate(False, "Verifying", f"moving a canary with {peers[0].title}")
+
+
+def _may_have_cache(member: Member) -> bool:
+    """A pod that has yet to answer, as after the operator's start, is not thereby absent."""
+    if isinstance(member.report, PodStatus):
+        return member.cache is not None
+    gate = wanted_gate(member.pod, member.report)
+    return bool(running_instance(member.pod) and gate and gate.ready)
+
+
+def mismatch(prefill: Member, decode: Member) -> Finding | None:
+    assert prefill.cache and decode.cache
+    if prefill.cache.fingerprint == decode.cache.fingerprint:
+        return None
+    ours, theirs = prefill.cache.identity, decode.cache.identity
+    differences = [
+        f"{name} ({ours.get(name, 'unset')[:16]} against {theirs.get(name, 'unset')[:16]})"
+        for name in ours | theirs
+        if ours.get(name) != theirs.get(name)
+    ]
+    named = ", ".join(differences[:_SHOWN_DIFFERENCES]) or "their fingerprints"
+    return Finding(FINGERPRINT_MISMATCH, f"{prefill.title} and {decode.title} differ in {named}")

@@ -1,0 +1,61 @@
+"""Puts the spec and the live pods into the planner's terms. No I/O."""
+
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
+
+from pdserve_operator.api.allowance import to_pods
+from pdserve_operator.api.names import PodRole
+from pdserve_operator.api.spec import RolloutSpec
+from pdserve_operator.fleet import PodSet, is_ready, is_recovering, serves_alone
+from pdserve_operator.objects import name_of
+from pdserve_operator.plan import Budget, SetState, plan
+from pdserve_operator.status import Target
+from pdserve_operator.status.diagnosis import failures
+
+
+def budgets(rollout: RolloutSpec, wanted: Mapping[PodRole, int]) -> dict[PodRole, Budget]:
+    def budget(role: PodRole, replicas: int) -> Budget:
+        if role == "router":  # it needs no GPU, so there is no reason ever to go without one
+            return Budget(replicas, surge=replicas, unavailable=0)
+        surge = to_pods(rollout.max_surge, replicas, round_up=True)
+        unavailable = to_pods(rollout.max_unavailable, replicas, round_up=False)
+        return Budget(replicas, surge, unavailable or int(not surge))
+
+    return {role: budget(role, replicas) for role, replicas in wanted.items()}
+
+
+def next_replicas(
+    rollout: RolloutSpec,
+    target: Target,
+    sets: Sequence[PodSet],
+    unrouted: Collection[str],
+    now: datetime,
+) -> dict[str, int]:
+    """By ReplicaSet name. `unrouted` names the pods that some router does not know yet."""
+
+    def state(pod_set: PodSet) -> SetState:
+        proven = [
+            pod
+            for pod in pod_set.pods
+            if is_ready(pod)
+            and name_of(pod) not in unrouted
+            and not (target.replicas["prefill"] and serves_alone(pod))
+        ]
+        return SetState(
+            name=pod_set.name,
+            role=pod_set.role,
+            revision=pod_set.revision,
+            replicas=pod_set.replicas,
+            ready=pod_set.ready,
+            proven=len(proven),
+            recovering=sum(is_recovering(pod, now) for pod in pod_set.active),
+            needs_room=pod_set.needs_room,
+            failing=not pod_set.needs_room and any(failures(pod_set)),
+        )
+
+    states = {pod_set.name: state(pod_set) for pod_set in sets}
+    current = {
+        role: states.pop(name, SetState(name=name, role=role, revision=target.revision or ""))
+        for role, name in target.set_names.items()
+    }
+    return plan(budgets=budgets(rollout, target.replicas), current=current, old=[*states.values()])

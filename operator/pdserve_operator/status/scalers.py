@@ -1,0 +1,37 @@
+"""Which PDScaler decides a role's replicas, and what each is told."""
+
+from collections.abc import Sequence
+
+from pdserve_operator.api.names import DEPLOYMENT_LABEL, ROLE_LABEL, PodRole
+from pdserve_operator.api.scaler import ScalerStatus
+from pdserve_operator.fleet import PodSet
+from pdserve_operator.objects import Object, created_at, is_terminating, name_of
+from pdserve_operator.status.conditions import condition
+from pdserve_operator.status.diagnosis import Finding
+
+
+def active_scalers(scalers: Sequence[Object]) -> dict[PodRole, Object]:
+    """The oldest of each role, so that a second one cannot take over by accident."""
+    newest_first = sorted(scalers, key=lambda s: (created_at(s), name_of(s)), reverse=True)
+    return {s["spec"]["role"]: s for s in newest_first if not is_terminating(s)}
+
+
+def scaler_status(
+    scaler: Object, scalers: Sequence[Object], sets: Sequence[PodSet] | None, now: str
+) -> ScalerStatus:
+    """`scalers` are all those of its deployment, and `sets` is None if that does not exist."""
+    deployment, role = scaler["spec"]["deployment"], scaler["spec"]["role"]
+    winner = active_scalers(scalers).get(role, scaler)
+    if sets is None:
+        finding = Finding("DeploymentNotFound", f"this namespace has no PDDeployment {deployment}")
+    elif winner is not scaler:
+        finding = Finding("Duplicate", f"the older PDScaler {name_of(winner)} scales this role")
+    else:
+        finding = Finding("Scaling", f"it overrides spec.{role}.replicas of {deployment}")
+    mine = [pod_set for pod_set in sets or [] if pod_set.role == role]
+    return ScalerStatus(
+        replicas=sum(len(pod_set.active) for pod_set in mine),
+        ready_replicas=sum(pod_set.ready for pod_set in mine),
+        selector=f"{DEPLOYMENT_LABEL}={deployment},{ROLE_LABEL}={role}",
+        conditions=[condition(scaler, "Active", finding.reason == "Scaling", finding, now)],
+    )
