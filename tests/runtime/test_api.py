@@ -2,12 +2,10 @@
 
 import json
 import math
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
-from pathlib import Path
 from types import SimpleNamespace
 
 import openai
@@ -15,7 +13,7 @@ import pytest
 import requests
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.pods import HOST, MODEL, ModelPod, Router, Server, counted, events, free_port
+from tests.support.pods import HOST, MODEL, ModelPod, Router, VllmRouter, counted, events
 
 HELLO = [{"role": "user", "content": "hello"}]
 LONGEST = 8192
@@ -32,6 +30,7 @@ def pods(tmp_path_factory):
         decode = stack.enter_context(ModelPod(model, "decode", max_sequences=4, **settings))
         router = stack.enter_context(Router(prefill, decode)).wait_ready()
         yield SimpleNamespace(prefill=prefill, decode=decode, router=router)
+        assert not router.counts(), "the router hid a fault"
 
 
 @pytest.fixture
@@ -245,14 +244,7 @@ def test_clients_that_leave_at_any_moment_free_their_blocks(pods, router, stream
 
 
 def test_vllm_router_drives_our_pods(pods, router, keep):
-    port = free_port()
-    command = [
-        *(Path(sys.executable).with_name("vllm-router"), "--vllm-pd-disaggregation"),
-        *("--prefill", pods.prefill.url, "--decode", pods.decode.url),
-        *("--host", HOST, "--port", str(port)),
-        *("--prometheus-host", HOST, "--prometheus-port", str(free_port())),
-    ]
-    theirs = keep(Server(command, port)).wait_ready("/health")
+    theirs = keep(VllmRouter(pods.prefill, pods.decode)).wait_ready("/health")
     expected = chat(router).choices[0].message.content
     completion = router.complete("hello")["text"]
     before = pods.decode.status()

@@ -53,6 +53,7 @@ def test_with_no_decode_pod_ready_it_says_so(tiny_model, keep):
     assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
     assert response.json()["error"]["message"] == "no decode pod is ready"
     assert router.get("/readyz").status_code == 503
+    assert [model["id"] for model in router.get("/v1/models").json()["data"]] == ["tiny"]
 
 
 @pytest.fixture
@@ -75,3 +76,22 @@ def test_lost_pods_give_an_answer_or_an_error_and_never_silence(long_model, keep
     next(stream)
     decode.process.kill()
     assert "model pod failed" in list(stream)[-1]["error"]["message"]
+
+
+def test_it_routes_by_name_and_never_to_another_deployments_pod(tiny_model, keep):
+    old, new, stranger = (
+        keep(ModelPod(tiny_model, served_name=name, deployment=deployment))
+        for name, deployment in [("old", "ns/a"), ("new", "ns/a"), ("theirs", "ns/b")]
+    )
+    stranger.wait_ready()
+    router = keep(Router(old, new, stranger, served_name="next", deployment="ns/a"))
+    wait_for(lambda: "belongs to 'ns/b'" in router.log, "the router to meet the stranger")
+    router.wait_pods(old, new)
+    assert router.get("/status").status_code == 404, "only the admin port has it"
+    assert [model["id"] for model in router.get("/v1/models").json()["data"]] == ["new", "old"]
+    for name in ["old", "new"] * 4:
+        assert router.post(prompt="a", model=name).json()["model"] == name
+    assert {router.post(prompt="a").json()["model"] for _ in range(8)} <= {"old", "new"}
+    assert router.post(prompt="a", model="theirs").status_code == 404
+    assert router.post(prompt="a", model="next").status_code == 503
+    assert stranger.status().counters.generated_tokens == 0

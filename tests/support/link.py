@@ -1,11 +1,15 @@
-"""A TCP relay on loopback that can stall or damage what flows back to its client."""
+"""TCP relays on loopback that can stall, damage or cut what flows back to their client."""
 
+import json
+import re
 import select
 import socket
 import threading
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from tests.support.pods import HOST
+from tests.support.waiting import wait_for
 
 
 class FaultyLink:
@@ -57,3 +61,66 @@ class FaultyLink:
                         self.stalled.set()
                         self.resume.wait(240)
                     client.sendall(data)
+
+
+@dataclass
+class Cut:
+    """Passes on this many events of an answer and a few bytes more, then hangs up when told."""
+
+    events: int = 0
+    answer: bytearray = field(default_factory=bytearray)  # all that the pod sent
+    now: bool = True
+
+    def passable(self):
+        ends = [found.end() for found in re.finditer(b"\n\n", self.answer)]
+        if len(ends) < self.events:
+            return self.answer
+        return self.answer[: ends[self.events - 1] + 18] if self.events else b""
+
+    def whole_stream(self):
+        wait_for(lambda: b"data: [DONE]" in self.answer, "the pod to finish")
+        return [json.loads(data) for data in re.findall(b"data: ({.*})\n", bytes(self.answer))]
+
+
+@dataclass
+class Divert:
+    """Sends a request to another pod, as if that one had just been given the address."""
+
+    port: int
+
+
+class PodLink(FaultyLink):
+    """Stands for a pod's HTTP port. Each completion request takes the next of `faults`."""
+
+    def __init__(self, pod, faults):
+        self._faults = faults
+        super().__init__(pod.port)
+
+    def _relay(self, client):
+        cut, passed = None, 0
+        server = None
+        with suppress(OSError), client:
+            server = socket.create_connection(self._target)
+            while not (cut and cut.now and cut.answer):
+                for source in select.select([client, server], [], [], 0.01 if cut else None)[0]:
+                    if not (data := source.recv(65536)):
+                        raise ConnectionError
+                    if source is client:
+                        fault = (
+                            self._faults.pop(0) if data[:4] == b"POST" and self._faults else None
+                        )
+                        if isinstance(fault, Divert):
+                            server.close()
+                            server = socket.create_connection((HOST, fault.port))
+                            data = data.replace(b"\r\n", b"\r\nConnection: close\r\n", 1)
+                        elif fault:
+                            cut = fault
+                        server.sendall(data)
+                    elif cut:
+                        cut.answer += data
+                        client.sendall((allowed := cut.passable())[passed:])
+                        passed = len(allowed)
+                    else:
+                        client.sendall(data)
+        if server:
+            server.close()

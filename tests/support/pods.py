@@ -19,6 +19,7 @@ from pdserve_runtime.contract import (
     PodConfig,
     PodStatus,
     RouterConfig,
+    RouterStatus,
     StaticDiscovery,
 )
 from pdserve_runtime.libc import die_with_parent
@@ -40,11 +41,11 @@ def free_port():
     raise OSError("no free port")
 
 
-def pod_config(model, role="decode", *, max_length=None, cache=None, **fields):
+def pod_config(model, role="decode", *, max_length=None, cache=None, served_name=MODEL, **fields):
     defaults = {
         "role": role,
         "revision": "one",
-        "model": {"name": str(model), "served_name": MODEL, "max_length": max_length},
+        "model": {"name": str(model), "served_name": served_name, "max_length": max_length},
         "device": "cpu",
         "cache": {"size_bytes": 2 << 20} | (cache or {}),
         "memory_limit": None,
@@ -170,11 +171,37 @@ class ModelPod(Server):
 class Router(Server):
     def __init__(self, *pods, **fields):
         discovery = StaticDiscovery(addresses=[f"{HOST}:{pod.port}" for pod in pods])
-        config = RouterConfig(
-            served_name=MODEL, discovery=discovery, host=HOST, port=free_port(), **fields
-        )
+        defaults = {"served_name": MODEL, "port": free_port(), "admin_port": free_port()}
+        self.config = config = RouterConfig(discovery=discovery, host=HOST, **defaults | fields)
         command = [sys.executable, "-m", "pdserve_runtime.router"]
         super().__init__(command, config.port, {CONFIG_ENV: config.model_dump_json()})
+
+    def status(self):
+        response = requests.get(f"http://{HOST}:{self.config.admin_port}/status", timeout=60)
+        return RouterStatus.model_validate_json(response.content)
+
+    def counts(self):
+        """The counters that are not 0."""
+        return {name: value for name, value in self.status().counters if value}
+
+    def wait_pods(self, *pods):
+        """Until it would send to exactly these."""
+        self.wait_ready("/livez")
+        expected = sorted(f"{HOST}:{pod.port}" for pod in pods)
+        wait_for(lambda: self.status().pods == expected, f"the router to use {expected}")
+        return self
+
+
+class VllmRouter(Server):
+    def __init__(self, prefill, decode, *args):
+        port = free_port()
+        command = [
+            *(Path(sys.executable).with_name("vllm-router"), "--vllm-pd-disaggregation"),
+            *("--prefill", prefill.url, "--decode", decode.url),
+            *("--host", HOST, "--port", str(port)),
+            *("--prometheus-host", HOST, "--prometheus-port", str(free_port())),
+        ]
+        super().__init__([*command, *args], port)
 
 
 def events(response):
