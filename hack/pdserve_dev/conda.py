@@ -42,6 +42,11 @@ def link_clients() -> None:
     _link(folder / "helm", "helm")
 
 
+def link_test_tools() -> None:
+    """Lua runs the Argo CD health script."""
+    _link(install("test-tools", ["lua=5.4"]) / "lua", "lua")
+
+
 def link_missing_compiler() -> None:
     """The tests compile a stand-in for the CUDA driver with `cc`."""
     if shutil.which("cc") is None:

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.cluster.cluster import OPERATOR, Cluster
@@ -37,6 +39,26 @@ def pytest_runtest_makereport(item):
     if report.failed:
         for value in getattr(item, "funcargs", {}).values():
             if isinstance(value, Workspace):
-                log = value.cluster.kubectl("logs", *OPERATOR, "--tail=30", check=False).stdout
+                pods = ("--selector=app.kubernetes.io/name=pdserve", OPERATOR[1], "--tail=40")
+                log = value.cluster.kubectl("logs", *pods, check=False).stdout
                 report.sections += [("namespace", value.describe()), ("operator", log)]
     return report
+
+
+@pytest.fixture
+def advertise_gpus(cluster):
+    """Sets the node's GPU count, as a device plugin would. There is no device behind it."""
+    (node,) = cluster.find("nodes")
+
+    advertised = set()
+
+    def advertise(count, resource="nvidia.com/gpu"):
+        advertised.add(resource)
+        gpus = {resource: count}
+        patch = json.dumps({"status": {"capacity": gpus, "allocatable": gpus}})
+        arguments = ("--subresource=status", "--type=merge", f"--patch={patch}")
+        cluster.kubectl("patch", "node", node["metadata"]["name"], *arguments)
+
+    yield advertise
+    for resource in advertised:
+        advertise(None, resource)

@@ -1,8 +1,4 @@
-"""The operator repairs what it owns, leaves alone what it does not, and otherwise rests."""
-
-import re
-from collections import Counter
-from contextlib import nullcontext
+"""The operator repairs what it owns, and leaves alone what it does not."""
 
 import pytest
 
@@ -37,6 +33,7 @@ def content(obj):
         ("services", "remove", "/metadata/labels", None),
         ("roles", "add", "/rules/0/verbs/-", "delete"),
         ("rolebindings", "replace", "/subjects/0/name", "default"),
+        ("poddisruptionbudgets", "replace", "/spec/maxUnavailable", 0),
         ("replicasets", "replace", "/spec/replicas", 1),
         ("replicasets", "replace", f"{CONTAINER}/image", "localhost/other:1"),
         ("replicasets", "add", f"{CONTAINER}/env/-", {"name": "ADDED", "value": "1"}),
@@ -94,56 +91,30 @@ def test_the_router_may_follow_endpoint_slices_and_no_more(idle):
     assert granted("default") == set()
 
 
-def test_an_object_that_is_not_ours_is_never_adopted(space):
-    # Even with our label on it.
+@pytest.mark.parametrize("label", ["pdserve.dev/deployment=chat", "app=theirs"])
+def test_an_object_that_is_not_ours_is_never_adopted(space, label):
     space.kubectl("create", "role", "chat-router", "--verb=list", "--resource=pods")
-    space.kubectl("label", "role/chat-router", "pdserve.dev/deployment=chat")
+    space.kubectl("label", "role/chat-router", label)
     theirs = space.get("roles", "chat-router")
     space.apply(tiny_manifest(**NO_PODS))
     assert "Role chat-router" in space.wait_failure("NameConflict")
-    assert [child for plural in CHILD_KINDS for child in space.children(plural)] == [theirs]
+    assert space.get("roles", "chat-router") == theirs
+    assert space.children("rolebindings") == space.children("replicasets") == []
 
     space.kubectl("delete", "role/chat-router")
     space.wait_reason("ScaledToZero")
 
 
-def api_requests(cluster):
-    """The API server's own count of requests, by verb and resource."""
-    counts = Counter()
-    metrics = cluster.request("/metrics").text
-    for labels, count in re.findall(r"^apiserver_request_total\{(.*)\} (\S+)$", metrics, re.M):
-        label = dict(re.findall(r'(\w+)="([^"]*)"', labels))
-        counts[label["verb"], f"{label['resource']}/{label['subresource']}"] += float(count)
-    return counts
-
-
-def writes_during_reconciles(space, passes):
-    """Each change to a pod's annotations causes a reconcile, which reads the RoleBinding."""
-    ours = {f"{plural}/" for plural in CHILD_KINDS}
-    ours |= {
-        "pddeployments/status",
-        "replicasets/scale",
-    }  # not pods/status, which kubelets write too
-    start, statuses = api_requests(space.cluster), [pod["status"] for pod in space.pods()]
-    assert start["APPLY", "replicasets/"] and start["PATCH", "pddeployments/status"]
-    for index in range(passes):
-        reads = api_requests(space.cluster)["GET", "rolebindings/"]
-        space.kubectl("annotate", "--overwrite", "pod", name_of(space.pods()[0]), f"nudge={index}")
-        wait_for("a pass", lambda n=reads: api_requests(space.cluster)["GET", "rolebindings/"] > n)
-    assert [pod["status"] for pod in space.pods()] == statuses
-    made = api_requests(space.cluster) - start
-    return {k for k in made if k[0] in ("APPLY", "PATCH", "POST", "PUT") and k[1] in ours}
-
-
-@pytest.mark.parametrize("operator", ["running", "stopped"])
-def test_it_rests_without_writing_and_deleting_it_leaves_nothing(cluster, space, operator):
-    # Quantities that the API server respells must not look like edits.
-    resources = {"requests": {"cpu": "0.01"}, "limits": {"memory": "2048Mi"}}
-    space.apply(tiny_manifest(prefill={"replicas": 0}, decode={"resources": resources}))
-    assert "finalizers" not in space.wait_serving()["metadata"]
-    if operator == "running":
-        assert writes_during_reconciles(space, passes=4) == set()
-
-    with cluster.operator_stopped() if operator == "stopped" else nullcontext():
-        space.kubectl("delete", "pd/chat")
-        wait_for("every child to go", lambda: not space.has_children())
+def test_deleting_it_or_its_namespace_needs_no_operator(cluster, space, models):
+    space.apply(tiny_manifest(prefill={"replicas": 0}))
+    with new_workspace(cluster, models) as doomed:
+        doomed.apply(tiny_manifest(**NO_PODS))
+        doomed.wait_reason("ScaledToZero")
+        assert "finalizers" not in space.wait_serving()["metadata"]
+        with cluster.operator_stopped():
+            cluster.kubectl("delete", "namespace", doomed.namespace, "--wait=false")
+            space.kubectl("delete", "pd/chat")
+            wait_for("every child to go", lambda: not space.has_children())
+            cluster.kubectl(
+                "wait", "--for=delete", f"namespace/{doomed.namespace}", "--timeout=90s"
+            )

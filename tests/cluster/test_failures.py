@@ -1,13 +1,11 @@
 """Whatever keeps a pod from serving reaches the resource's status, with its cause."""
 
-import json
 import os
 import re
 
 import pytest
 
 from pdserve_operator.fleet import is_ready
-from pdserve_operator.objects import name_of
 from tests.cluster.cluster import wait_for
 from tests.cluster.workspace import tiny_manifest
 
@@ -57,20 +55,6 @@ def test_a_failure_reaches_the_status(space, reason):
     assert reason in space.kubectl("get", "pd").stdout
     wait_for("an event", lambda: reason in space.event_reasons())
     assert not space.ready_endpoints()
-
-
-@pytest.fixture
-def advertise_gpus(cluster):
-    """Sets the node's GPU count, as a device plugin would. There is no device behind it."""
-    (node,) = cluster.find("nodes")
-
-    def advertise(count):
-        patch = {"status": {"capacity": {GPU: count}, "allocatable": {GPU: count}}}
-        arguments = ("--subresource=status", "--type=merge", f"--patch={json.dumps(patch)}")
-        cluster.kubectl("patch", "node", name_of(node), *arguments)
-
-    yield advertise
-    advertise(None)
 
 
 def test_a_gpu_pod_waits_for_a_gpu_and_never_falls_back_to_cpu(space, advertise_gpus):

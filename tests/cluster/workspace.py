@@ -15,7 +15,14 @@ from tests.cluster.cluster import direct_session, wait_for
 from tests.support import checkpoints
 
 SERVED_NAME = "tiny"
-CHILD_KINDS = ["services", "serviceaccounts", "roles", "rolebindings", "replicasets"]
+CHILD_KINDS = [
+    "services",
+    "serviceaccounts",
+    "roles",
+    "rolebindings",
+    "poddisruptionbudgets",
+    "replicasets",
+]
 OWNER, ENGINE = "pdserve_runtime.cache", "pdserve_runtime.engine"
 # What /status says while an owner is held at each stage.
 HELD_AT = {"allocated": "exporting the cache", "exported": "about to signal cache-ready"}
@@ -38,13 +45,15 @@ def tiny_manifest(name="chat", *, model="tiny", **overrides):
     return header | {"metadata": {"name": name}, "spec": spec}
 
 
+def with_env(container="runtime", **variables):
+    """Fields of a role whose container has these variables."""
+    env = [{"name": name, "value": str(value)} for name, value in variables.items()]
+    return {"podTemplate": {"spec": {"containers": [{"name": container, "env": env}]}}}
+
+
 def held_at(stage):
     """Fields of a role whose cache owner stops at `stage` until it gets SIGUSR1."""
-    env = [
-        {"name": "PYTHONPATH", "value": "/models/holds"},
-        {"name": "PDSERVE_TEST_HOLD", "value": stage},
-    ]
-    return {"podTemplate": {"spec": {"containers": [{"name": "runtime", "env": env}]}}}
+    return with_env(PYTHONPATH="/models/holds", PDSERVE_TEST_HOLD=stage)
 
 
 class Workspace:
@@ -121,6 +130,23 @@ class Workspace:
         answer.raise_for_status()
         return answer.json()
 
+    def router_status(self, pod):
+        return self.http.get(f"http://{pod['status']['podIP']}:8002/status", timeout=10).json()
+
+    def evict(self, pod):
+        """As `kubectl drain` does. Returns whether the disruption budget allowed it."""
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": name_of(pod)},
+        }
+        path = f"/api/v1/namespaces/{self.namespace}/pods/{name_of(pod)}/eviction"
+        try:
+            return self.cluster.request(path, "POST", json=eviction).ok
+        except requests.HTTPError as error:
+            assert error.response.status_code == 429, error.response.text
+            return False
+
     def wait_held(self, name, stage):
         """The pod, once its owner is held at `stage` and its engine waits for nothing else."""
 
@@ -134,10 +160,12 @@ class Workspace:
 
         return wait_for(f"the owner in {name} to be held at {stage}", held)
 
+    def url(self):
+        return f"http://{self.get('services', self.name)['spec']['clusterIP']}:8000"
+
     def post(self, path, body):
         """Call the router through its Service."""
-        address = self.get("services", self.name)["spec"]["clusterIP"]
-        return self.http.post(f"http://{address}:8000{path}", json=body, timeout=120)
+        return self.http.post(self.url() + path, json=body, timeout=120)
 
     def complete(self, prompt="The quick brown fox jumps over the lazy dog"):
         body = {"model": SERVED_NAME, "prompt": prompt, "max_tokens": 8, "temperature": 0}
@@ -156,13 +184,12 @@ class Workspace:
     def wait_serving(self, seconds=90):
         """Until every pod is Ready, kube-proxy leads to the router, and the router knows them."""
         resource = self.wait_reason("Serving", seconds)
-        address = self.get("services", self.name)["spec"]["clusterIP"]
-
-        pods = sum(resource["spec"][role]["replicas"] for role in ("prefill", "decode"))
+        url = self.url()
+        pods = sum(resource["status"][role]["replicas"] for role in ("prefill", "decode"))
 
         def answers():
             try:
-                answer = direct_session().get(f"http://{address}:8000/readyz", timeout=2)
+                answer = direct_session().get(f"{url}/readyz", timeout=2)
                 return answer.text == f"model pods ready: {pods}\n"
             except OSError:
                 return False
@@ -183,7 +210,7 @@ class Workspace:
         return any(map(self.children, [*CHILD_KINDS, "pods", "endpointslices"]))
 
     def clear(self):
-        self.kubectl("delete", "pd,roles", "--all")
+        self.kubectl("delete", "pd,pdscalers,roles", "--all")
         # A process 1 that has only just started misses its SIGTERM, and would use all its grace.
         self.kubectl("delete", "pods", "--all", "--grace-period=2", "--wait=false", check=False)
         wait_for("the children to go", lambda: not self.has_children())
@@ -202,6 +229,7 @@ def models_folder():
     try:
         checkpoints.write_checkpoint(folder / "tiny")
         checkpoints.write_checkpoint(folder / "other", seed=1)
+        checkpoints.write_checkpoint(folder / "swapped/tiny", seed=1)
         checkpoints.write_checkpoint(folder / "gpt2", architectures=["GPT2LMHeadModel"])
         shutil.copytree(_HOLDS, folder / "holds")
         for path in (folder, *folder.rglob("*")):
@@ -239,4 +267,6 @@ def new_workspace(cluster, models):
     finally:
         # A namespace takes seconds to start on its contents, and pods would keep the cores busy.
         cluster.kubectl("delete", "pd", "--all", f"--namespace={name}", "--wait=false")
-        cluster.kubectl("delete", f"namespace/{name}", f"pv/{name}", "--wait=false")
+        cluster.kubectl(
+            "delete", f"namespace/{name}", f"pv/{name}", "--wait=false", "--ignore-not-found"
+        )

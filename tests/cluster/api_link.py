@@ -1,0 +1,54 @@
+"""A relay between a pod and the API server, on the node's address, that can fall silent."""
+
+import select
+import socket
+import threading
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from tests.cluster.workspace import with_env
+
+
+class ApiLink:
+    def __init__(self, cluster):
+        self._target = (cluster.node_address, urlsplit(cluster.server).port)
+        self._listener = socket.create_server((cluster.node_address, 0))
+        self._open, self._silenced = set(), set()
+        self.passing = threading.Event()  # while it is clear, every answer is held back
+        self.passing.set()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.passing.set()
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    @property
+    def router_fields(self):
+        host, port = self._listener.getsockname()
+        return with_env("router", KUBERNETES_SERVICE_HOST=host, KUBERNETES_SERVICE_PORT=port)
+
+    def cut(self):
+        """Open connections lose all that comes from now on, with no sign. New ones work."""
+        self._silenced |= self._open
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                threading.Thread(target=self._relay, args=[client], daemon=True).start()
+
+    def _relay(self, client):
+        self._open.add(client)
+        with suppress(OSError), client, socket.create_connection(self._target) as server:
+            while True:
+                for source in select.select([client, server], [], [])[0]:
+                    if not (data := source.recv(1 << 16)):
+                        return
+                    if source is client:
+                        server.sendall(data)
+                    elif self.passing.wait(240) and client not in self._silenced:
+                        client.sendall(data)

@@ -1,0 +1,96 @@
+"""The operator as it is installed: its Lease, its liveness, its scope and its removal."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from pdserve_operator.objects import name_of, uid_of
+from tests.cluster.cluster import OPERATOR, wait_for
+from tests.cluster.workspace import CHILD_KINDS, Workspace, tiny_manifest
+from tests.support.pods import Server, free_port
+from tests.unit.operator_tests.builders import REPO
+
+NO_PODS = {role: {"replicas": 0} for role in ("prefill", "decode", "router")}
+DEAF = "the watch on Service, ServiceAccount misses changes that lists show\n"
+CHART = (REPO / "charts/pdserve", f"--values={REPO / 'hack/dev-values.yaml'}")
+
+
+def test_a_leader_that_loses_the_lease_exits_and_work_goes_on(cluster, space):
+    def restarts():
+        pods = cluster.find("pods", "pdserve-system")
+        return {name_of(p): p["status"]["containerStatuses"][0]["restartCount"] for p in pods}
+
+    before = wait_for("two replicas", lambda: len(found := restarts()) == 2 and found)
+    leader = wait_for("a leader", lambda: cluster.leader() in before and cluster.leader())
+    # To the others, this is a leader that has died without a word.
+    patch = json.dumps({"spec": {"holderIdentity": "another"}})
+    cluster.kubectl("patch", "lease/pdserve-operator", OPERATOR[1], "--type=merge", "-p", patch)
+    wait_for("it to exit", lambda: restarts() == before | {leader: before[leader] + 1})
+    log = cluster.kubectl("logs", leader, OPERATOR[1], "--previous").stdout
+    assert "could not renew the Lease" in log
+
+    space.apply(tiny_manifest(**NO_PODS))
+    space.wait_reason("ScaledToZero")
+    assert cluster.leader() in before
+
+
+@pytest.fixture
+def uninstalled(cluster, space):
+    """The release is removed from under a resource, whose children's uids this yields."""
+    space.apply(tiny_manifest(**NO_PODS))
+    space.wait_reason("ScaledToZero")
+    uids = child_uids(space)
+    cluster.helm("uninstall", "pdserve")
+    try:
+        wait_for("the operator to stop", lambda: not cluster.find("pods", "pdserve-system"))
+        yield uids
+    finally:
+        cluster.helm("install", "pdserve", *CHART, "--wait")
+
+
+def child_uids(space):
+    return {uid_of(child) for plural in CHILD_KINDS for child in space.children(plural)}
+
+
+def test_resources_outlive_the_release_and_one_for_a_single_namespace_takes_over(
+    cluster, space, uninstalled, tmp_path
+):
+    elsewhere = Workspace(cluster, "default", "elsewhere")
+    scope = (f"--set=watchNamespace={space.namespace},crds.install=false,operator.replicas=1",)
+    cluster.helm("install", "scoped", *CHART, *scope, namespace=space.namespace)
+    try:
+        elsewhere.apply(tiny_manifest("elsewhere", **NO_PODS))
+        space.edit(rollout={"maxSurge": 2})
+        space.wait_reason("ScaledToZero")
+        assert child_uids(space) == uninstalled
+        assert not elsewhere.has_children()
+        check_liveness_fails_with_a_dead_watch(space, tmp_path)
+    finally:
+        elsewhere.kubectl("delete", "pd/elsewhere", "--ignore-not-found")
+        cluster.helm("uninstall", "scoped", namespace=space.namespace)
+
+
+def check_liveness_fails_with_a_dead_watch(space, folder):
+    """A second operator, with that release's rights less the one to watch Services."""
+    rules = space.get("roles", "scoped-operator")["rules"]
+    for rule in rules:
+        if "services" in rule["resources"]:
+            rule["verbs"].remove("watch")
+    space.patch("role/scoped-operator", {"rules": rules})
+    config = json.loads(space.kubectl("config", "view", "--flatten", "--output=json").stdout)
+    token = space.kubectl("create", "token", "scoped-operator").stdout.strip()
+    config["users"][0]["user"] = {"token": token}
+    (folder / "kubeconfig").write_text(json.dumps(config))
+
+    port = free_port()
+    command = [Path(sys.executable).with_name("pdserve"), "operator", "--resync-seconds=2"]
+    command += [f"--namespace={space.namespace}", f"--health-port={port}"]
+    with Server(command, port, {"KUBECONFIG": str(folder / "kubeconfig")}) as operator:
+
+        def complaint():
+            answer = operator.get("/healthz")
+            return answer is not None and answer.status_code == 500 and answer.text
+
+        wait_for("liveness to fail", lambda: complaint() == DEAF)
