@@ -88,6 +88,9 @@ class Kube:
     async def create(self, obj: Object) -> Object:
         return await self._request("post", _path(obj["kind"], obj["metadata"]["namespace"]), obj)
 
+    async def replace(self, obj: Object) -> Object:
+        return await self._request("put", _path_of(obj), obj)
+
     async def apply(self, obj: Object) -> Object:
         return await self._patch(obj, obj, "apply-patch+yaml", force_conflicts="true")
 

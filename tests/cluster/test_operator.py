@@ -29,7 +29,7 @@ def test_a_leader_that_loses_the_lease_exits_and_work_goes_on(cluster, space):
     cluster.kubectl("patch", "lease/pdserve-operator", OPERATOR[1], "--type=merge", "-p", patch)
     wait_for("it to exit", lambda: restarts() == before | {leader: before[leader] + 1})
     log = cluster.kubectl("logs", leader, OPERATOR[1], "--previous").stdout
-    assert "could not renew the Lease" in log
+    assert "is now held by another" in log
 
     space.apply(tiny_manifest(**NO_PODS))
     space.wait_reason("ScaledToZero")

@@ -8,7 +8,7 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [{{ include "pdserve.name" . }}]
-    verbs: [get, update, patch]
+    verbs: [get, update]
   # RBAC cannot limit a create by name.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
