@@ -26,7 +26,8 @@ async def serve() -> None:
     drain = Drain()
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        http = await enter(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
+        connector, cookies = aiohttp.TCPConnector(limit=0), aiohttp.DummyCookieJar()
+        http = await enter(aiohttp.ClientSession(connector=connector, cookie_jar=cookies))
         tasks, releases = asyncio.TaskGroup(), Releases(http)
         pods = Pods(http, tasks, config.deployment)
         relay = Relay(config, pods, Models(config.served_name, pods), http, releases)

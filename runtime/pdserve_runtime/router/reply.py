@@ -11,6 +11,8 @@ from pdserve_runtime.server.errors import ApiError
 from pdserve_runtime.server.resume import ORIGIN_HEADER
 from pdserve_runtime.server.service import END_OF_STREAM, EVENT_STREAM_HEADERS, event
 
+_KEPT = ("Content-Type", "Retry-After")
+
 
 class Reply:
     def __init__(self, request: web.Request, headers: dict[str, str]) -> None:
@@ -21,7 +23,7 @@ class Reply:
 
     async def relay(self, answer: aiohttp.ClientResponse) -> web.StreamResponse:
         if answer.content_type != EVENT_STREAM_HEADERS["Content-Type"]:
-            headers = self._headers | {"Content-Type": answer.headers.get("Content-Type", "")}
+            headers = self._headers | {n: answer.headers[n] for n in _KEPT if n in answer.headers}
             return web.Response(status=answer.status, body=await answer.read(), headers=headers)
         transcript, stream = self.transcript, self._stream
         transcript.begin_leg(answer.headers.get(ORIGIN_HEADER, ""))
