@@ -25,7 +25,7 @@ def test_new_weights_take_over_and_kubectl_waits_for_the_end(space, models):
     with Load(space, models) as load:
         space.edit(model=OTHER_WEIGHTS)
         space.kubectl("wait", "pd/chat", "--for=condition=Progressing=False", "--timeout=230s")
-        pods = space.children("pods")
+        pods = [pod for pod in space.children("pods") if pod["status"]["phase"] != "Succeeded"]
         assert len(pods) == 4 and all(is_ready(p) and revision_of(p) != old for p in pods)
     assert load.answers.keys() == {"tiny", "other"}
     counters = [space.pod_status(pod)["counters"] for pod in space.pods("decode")]

@@ -216,7 +216,9 @@ class Workspace:
         wait_for("the children to go", lambda: not self.has_children())
 
     def describe(self):
-        shown = [self.kubectl("get", "pd,replicasets,pods,events", "--output=wide").stdout]
+        shown = [self.kubectl("get", "pd,replicasets,pods", "--output=wide").stdout]
+        events = self.kubectl("get", "events", "--sort-by=.metadata.resourceVersion").stdout
+        shown += events.splitlines()[-40:]
         for pod in self.pods():
             shown.append(self.kubectl("logs", name_of(pod), "--tail=20", check=False).stdout)
         return "\n".join(shown)
