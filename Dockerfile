@@ -53,6 +53,9 @@ ARG PADDLE_INDEX_URL=https://www.paddlepaddle.org.cn/packages/stable/cu129/
 RUN --mount=type=secret,id=pip.conf --mount=type=secret,id=ca.crt \
     cd /opt/pdserve/requirements \
     && pip install -c constraints.txt -r gpu.txt --extra-index-url "$PADDLE_INDEX_URL"
+# NIXL's wheel declares torch, but needs only numpy.
+RUN --mount=type=secret,id=pip.conf --mount=type=secret,id=ca.crt \
+    cd /opt/pdserve/requirements && pip install --no-deps -c constraints.txt -r nixl.txt
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 65532:65532
 CMD ["python", "-m", "pdserve_runtime.supervisor"]
@@ -61,6 +64,13 @@ COPY --from=package /package /
 FROM paddle-libraries AS runtime
 RUN --mount=type=secret,id=pip.conf --mount=type=secret,id=ca.crt \
     cd /opt/pdserve/requirements && pip install -c constraints.txt -r cpu.txt
+ARG WITH_NIXL=false
+RUN --mount=type=secret,id=pip.conf --mount=type=secret,id=ca.crt \
+    cd /opt/pdserve/requirements && case "$WITH_NIXL" in \
+        true) pip install --no-deps -c constraints.txt -r nixl.txt ;; \
+        false) ;; \
+        *) echo "WITH_NIXL must be true or false" >&2 && exit 1 ;; \
+    esac
 USER 65532:65532
 CMD ["python", "-m", "pdserve_runtime.supervisor"]
 COPY --from=package /package /

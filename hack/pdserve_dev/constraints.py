@@ -25,8 +25,8 @@ def update() -> None:
         resolved.write_text(paths.CONSTRAINTS.read_text().replace("torch<=", "torch=="))
         command: commands.Command = [
             *(virtualenv.UV, "pip", "compile", "pyproject.toml", "-", "--python-version", "3.11"),
-            *("--extra", "cpu", "--extra", "dev", "--extra", "bench", "--group", "hack"),
-            *("--no-header", "--no-annotate", "--output-file", resolved),
+            *("--extra", "cpu", "--extra", "nixl", "--extra", "dev", "--extra", "bench"),
+            *("--group", "hack", "--no-header", "--no-annotate", "--output-file", resolved),
         ]
         pins = commands.output(
             command,
