@@ -1,4 +1,5 @@
 import itertools
+import os
 import tempfile
 from pathlib import Path
 
@@ -6,7 +7,9 @@ import pytest
 from hypothesis import settings
 
 from tests.support.checkpoints import write_checkpoint
+from tests.support.ucx import LOOPBACK
 
+os.environ |= LOOPBACK
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -67,7 +67,18 @@ def run_child(name: str, main: Callable[[Launch, socket.socket], None]) -> None:
         _exit(supervisor, Crash(f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"))
 
 
+def abort(supervisor: socket.socket, error: FatalError) -> NoReturn:
+    """Ends the process from any thread, with no clean-up, for when freeing memory is unsafe."""
+    logging.error("%s", error)
+    _say(supervisor, Fatal(error.failure.reason, error.failure.message))
+    os._exit(1)
+
+
 def _exit(supervisor: socket.socket, last_words: Message) -> NoReturn:
+    _say(supervisor, last_words)
+    sys.exit(1)
+
+
+def _say(supervisor: socket.socket, last_words: Message) -> None:
     with suppress(OSError):
         supervisor.sendall(frame(last_words))
-    sys.exit(1)

@@ -14,6 +14,7 @@ class Options(BaseModel, frozen=True):
     prefill_chunk: int = Field(default=512, ge=1)  # prompt tokens in one step
     lease_seconds: float = Field(default=30, gt=0, allow_inf_nan=False)
     pull_stall_seconds: float = Field(default=10, gt=0, allow_inf_nan=False)
+    nixl_read_seconds: float = Field(default=60, gt=0, allow_inf_nan=False)
     prefix_cache: bool = True
 
 

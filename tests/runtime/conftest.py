@@ -3,6 +3,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.pulls import Sides
+
 MTP = {"method": "mtp"}
 
 
@@ -11,6 +13,16 @@ def keep():
     """Enters a context manager for the length of the test."""
     with ExitStack() as stack:
         yield stack.enter_context
+
+
+@pytest.fixture(scope="module", params=["zmq", "nixl"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def side(tiny_model, backend, new_socket, keep):
+    return Sides(tiny_model, backend, new_socket, keep)
 
 
 @pytest.fixture(

@@ -5,19 +5,29 @@ import pytest
 from pdserve_runtime.contract import CANARY_OFFER_ROUTE, CANARY_PULL_ROUTE
 from tests.support.checkpoints import write_checkpoint
 from tests.support.children import Consumer
-from tests.support.link import FaultyLink
 from tests.support.pods import ModelPod, free_port, holding
+from tests.support.ucx import faulty_link
 
 EVERY_KIND = {"cache": {"dtype": "block_wise_fp8"}, "speculative": {"method": "mtp"}}
 
 
 @pytest.fixture(scope="module")
-def pair(tiny_model):
+def settings(backend):
+    return EVERY_KIND | {"transfer_backend": backend}
+
+
+@pytest.fixture(scope="module")
+def pair(tiny_model, settings):
     with (
-        ModelPod(tiny_model, "prefill", **EVERY_KIND) as prefill,
-        ModelPod(tiny_model, **EVERY_KIND) as decode,
+        ModelPod(tiny_model, "prefill", **settings) as prefill,
+        ModelPod(tiny_model, **settings) as decode,
     ):
         yield prefill.wait_ready(), decode.wait_ready()
+
+
+def with_cache(pod):
+    pod.wait_status(lambda status: status.cache, "its cache")
+    return pod
 
 
 def offer(pod):
@@ -56,21 +66,40 @@ def test_wrong_bytes_under_a_right_checksum_fail_it(pair):
 def test_a_broken_path_fails_it_with_the_cause(pair):
     prefill, decode = pair
     assert "refused or lost" in pull(decode, offer(prefill) | {"port": free_port()})["error"]
-    offered = offer(prefill)
-    with FaultyLink(offered["port"], flip_at=2000) as link:
-        assert "checksum" in pull(decode, offered | {"port": link.port})["error"]
     assert decode.post(CANARY_PULL_ROUTE, host="a name").status_code == 400
 
 
-def test_other_weights_fail_it_and_status_names_the_field(pair, tmp_path, keep):
+def test_a_path_that_damages_bytes_fails_it(pair, tiny_model, backend, settings, keep):
     prefill, _ = pair
-    other = keep(ModelPod(write_checkpoint(tmp_path, mtp=True, rope_theta=5.0), **EVERY_KIND))
+    stranger = with_cache(keep(ModelPod(tiny_model, **settings)))
+    offered = offer(prefill)
+    link = keep(faulty_link(backend, prefill.child("cache").pid, offered["port"], flip_at=2000))
+    # NIXL has no checksum, so only the canary's own comparison sees the damage.
+    words = {"zmq": "checksum", "nixl": "are not those sent"}[backend]
+    assert words in pull(stranger, offered | {"port": link.port})["error"]
+
+
+def test_another_back_end_fails_it_and_status_names_both(pair, tiny_model, backend, keep):
+    prefill, _ = pair
+    transports = {"zmq": "zmq", "nixl": "nixl/ucx:tcp"}
+    (name,) = transports.keys() - {backend}
+    other = with_cache(keep(ModelPod(tiny_model, **EVERY_KIND, transfer_backend=name)))
+    ours, theirs = prefill.status().cache, other.status().cache
+    assert (ours.transport, theirs.transport) == (transports[backend], transports[name])
+    assert dict(theirs.identity.items() - ours.identity.items()) == {"transfer.backend": name}
+    assert f"transfer.backend {name} is not {backend}" in pull(other, offer(prefill))["error"]
+
+
+def test_other_weights_fail_it_and_status_names_the_field(pair, settings, tmp_path, keep):
+    prefill, _ = pair
+    other = keep(ModelPod(write_checkpoint(tmp_path, mtp=True, rope_theta=5.0), **settings))
     theirs = other.wait_status(lambda status: status.cache, "its cache").cache.identity
     ours = prefill.status().cache.identity
     assert [name for name in ours if ours[name] != theirs[name]] == ["config.json rope_theta"]
     assert "fingerprint" in pull(other, offer(prefill))["error"]
 
 
-def test_there_is_none_before_the_cache_is_ready(tiny_model, keep):
-    pod = keep(ModelPod(tiny_model, env=holding("allocated"))).wait_ready("/livez")
+def test_there_is_none_before_the_cache_is_ready(tiny_model, backend, keep):
+    pod = keep(ModelPod(tiny_model, env=holding("allocated"), transfer_backend=backend))
+    pod.wait_ready("/livez")
     assert pod.post(CANARY_OFFER_ROUTE).status_code == 503

@@ -86,6 +86,15 @@ def test_a_failed_call_is_named_and_leaks_nothing(
     assert [call for call in driver.calls() if call in RELEASES] == released
 
 
+def test_memory_that_nixl_cannot_register_is_named(driver, tiny_model, new_socket, keep):
+    launch = make_launch(tiny_model, new_socket(), device="gpu", transfer_backend="nixl")
+    owner = keep(Owner(launch, driver.env()))
+    fatal = owner.expect(Fatal | Manifest)
+    assert fatal.reason == "NixlRegistrationFailed" and "of GPU memory" in fatal.message
+    assert owner.process.wait(60) == 1
+    assert driver.calls()[-2:] == RELEASES
+
+
 def test_a_handle_that_does_not_open_is_named(driver, tiny_model, new_socket, keep):
     owner = keep(Owner(make_launch(tiny_model, new_socket(), device="gpu"), driver.env()))
     done = driver.python(

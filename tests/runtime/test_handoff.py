@@ -32,6 +32,14 @@ def written_rows(consumer, junk):
 
 
 def test_every_tensor_crosses_bit_for_bit_into_junk(tiny_model, cache_kind, keep):
+    check_every_tensor_crosses(tiny_model, cache_kind, keep)
+
+
+def test_every_tensor_crosses_over_nixl(tiny_model, keep):
+    check_every_tensor_crosses(tiny_model, FP8_MTP | {"transfer_backend": "nixl"}, keep)
+
+
+def check_every_tensor_crosses(tiny_model, cache_kind, keep):
     prefill, decode = start_pair(keep, tiny_model, ["--prefix-cache=false"], **cache_kind)
     source, target = (keep(Consumer(pod.attach_socket())) for pod in (prefill, decode))
     for length in (1, BLOCK - 1, BLOCK, BLOCK + 1):
@@ -127,8 +135,11 @@ def test_a_lease_that_nobody_pulls_is_freed(tiny_model, keep):
     assert (status.cache.free_blocks, status.cache.leased_blocks) == (status.cache.blocks, 0)
 
 
-def test_pulls_drafts_preemption_and_leavers_together_give_no_wrong_token(tiny_model, keep):
+def test_pulls_drafts_preemption_and_leavers_together_give_no_wrong_token(
+    tiny_model, backend, keep
+):
     tight = {"cache": {"size_bytes": 400 << 10}, "speculative": MTP | {"tokens": 2}}
+    tight["transfer_backend"] = backend
     prefill, decode = start_pair(keep, tiny_model, ["--lease-seconds=9999"], **tight)
     router = keep(Router(prefill, decode)).wait_ready()
     prompts = [PROMPT[start : start + length] for start in (0, 7) for length in (2, 17, 48, 90)]

@@ -1,7 +1,8 @@
-"""Pulls between two real cache owners, with the test as both engines."""
+"""Pulls between two real cache owners, with the test as both engines, on each back end."""
 
 import msgspec
 import numpy as np
+import psutil
 import pytest
 import zmq
 
@@ -16,41 +17,13 @@ from pdserve_runtime.cache.messages import (
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.transfer import wire
 from tests.support.checkpoints import write_checkpoint
-from tests.support.children import DIGEST, Consumer, Owner, make_launch, same_bytes
-from tests.support.link import FaultyLink
+from tests.support.children import DIGEST, Consumer, same_bytes
 from tests.support.pods import free_port
+from tests.support.pulls import LARGE, MANY, lease, link_to, pull, through
+from tests.support.waiting import wait_for
 
-MANY = list(range(1500))  # more messages than a pull keeps in flight
-LARGE = {"size_bytes": 16 << 20}
-
-
-@pytest.fixture
-def side(tiny_model, new_socket, keep):
-    """Starts an owner, and attaches to it with junk in every block."""
-    seeds = iter(range(100))
-
-    def start(model=tiny_model, **fields):
-        owner = keep(Owner(make_launch(model, new_socket(), **{"cache": LARGE} | fields)))
-        consumer = Consumer(owner.launch.attach_socket, allocates=True)
-        consumer.owner = owner
-        consumer.fill(next(seeds))
-        return consumer
-
-    return start
-
-
-def lease(source, blocks):
-    source.grant(blocks)
-    return source.expect(LeaseGranted).ticket
-
-
-def pull(target, ticket, blocks, **options):
-    target.start_pull(ticket, blocks, **options)
-    return target.expect(PullEnded).error
-
-
-def through(link, ticket):
-    return msgspec.structs.replace(ticket, port=link.port)
+# Each of these has its counterpart for NIXL in test_nixl.py or test_canary.py.
+zmq_only = pytest.mark.parametrize("backend", ["zmq"])
 
 
 @pytest.mark.parametrize("count", [1, 2, 70, 1000])
@@ -77,14 +50,17 @@ def test_a_pull_can_skip_the_blocks_that_it_has(side):
     assert pull(target, lease(source, [9, 4]), [], skip=2) is None
 
 
-def test_a_mismatch_is_refused_before_any_byte_moves(side, tmp_path):
+def test_a_mismatch_is_refused_before_any_byte_moves(side, backend, tmp_path):
     source, target = side(), side()
     other_weights = side(write_checkpoint(tmp_path, seed=1))
     other_type = side(cache=LARGE | {"dtype": "bfloat16"})
+    (other,) = {"zmq", "nixl"} - {backend}
+    other_backend = side(transfer_backend=other)
     replace = msgspec.structs.replace
     for puller, change, options, words in [
         (other_weights, {}, {}, "fingerprint"),
         (other_type, {}, {}, "fingerprint"),
+        (other_backend, {}, {}, f"transfer.backend {other} is not {backend}"),
         (target, {"incarnation": "earlier"}, {}, "incarnation earlier"),
         (target, {"lease": "a guess"}, {}, "the lease is unknown"),
         (target, {}, {"digest": b"other"}, "another prompt"),
@@ -110,18 +86,20 @@ def test_an_unused_lease_expires(side):
     assert "expired" in pull(target, ticket, [1])
 
 
+@zmq_only
 def test_a_damaged_message_fails_its_checksum(side, keep):
     source, target = side(), side()
     ticket = lease(source, MANY)
-    link = keep(FaultyLink(ticket.port, flip_at=100_000))
+    link = keep(link_to(source, ticket, flip_at=100_000))
     assert "checksum" in pull(target, through(link, ticket), MANY)
     assert not source.expect(LeaseEnded).expired, "the puller should let the lease go"
 
 
+@zmq_only
 def test_a_stalled_pull_ends_and_its_late_bytes_land_nowhere(side, keep):
     source, target = side(), side(options={"pull_stall_seconds": 1})
     ticket = lease(source, MANY)
-    link = keep(FaultyLink(ticket.port, stall_after=1 << 20))
+    link = keep(link_to(source, ticket, stall_after=1 << 20))
     assert "no answer for 1 s" in pull(target, through(link, ticket), MANY)
 
     target.fill(seed=99)
@@ -131,10 +109,11 @@ def test_a_stalled_pull_ends_and_its_late_bytes_land_nowhere(side, keep):
     assert same_bytes(target.read(MANY), reused)
 
 
+@zmq_only
 def test_a_cancelled_pull_ends_and_frees_the_lease(side, keep):
     source, target = side(), side(options={"pull_stall_seconds": 600})
     ticket = lease(source, MANY)
-    link = keep(FaultyLink(ticket.port, stall_after=1 << 20))
+    link = keep(link_to(source, ticket, stall_after=1 << 20))
     pull_id = target.start_pull(through(link, ticket), MANY)
     assert link.stalled.wait(60)
     target.channel.send(CancelPull(pull_id))
@@ -146,7 +125,7 @@ def test_a_cancelled_pull_ends_and_frees_the_lease(side, keep):
 def test_a_lease_that_ends_mid_transfer_fails_the_pull(side, keep, blocks):
     source, target = side(), side(options={"pull_stall_seconds": 600})
     ticket = lease(source, blocks)
-    link = keep(FaultyLink(ticket.port, stall_after=50_000))
+    link = keep(link_to(source, ticket, stall_after=50_000))
     target.start_pull(through(link, ticket), blocks)
     assert link.stalled.wait(60)
     source.channel.send(ReleaseLease(0))
@@ -158,12 +137,40 @@ def test_a_lease_that_ends_mid_transfer_fails_the_pull(side, keep, blocks):
 def test_a_dead_peer_fails_the_pull_without_the_stall_timeout(side, keep):
     source, target = side(), side(options={"pull_stall_seconds": 600})
     ticket = lease(source, MANY)
-    link = keep(FaultyLink(ticket.port, stall_after=50_000))
+    link = keep(link_to(source, ticket, stall_after=50_000))
     target.start_pull(through(link, ticket), MANY)
     assert link.stalled.wait(60)
     source.owner.process.kill()
     link.resume.set()
     assert "refused or lost" in target.expect(PullEnded).error
+
+
+def test_replaced_peers_leave_nothing_behind_and_their_tickets_are_refused(side):
+    survivor, port = side(), free_port()
+    process = psutil.Process(survivor.owner.process.pid)
+
+    def meet_and_lose(transfer_port, stale):
+        peer = side(transfer_port=transfer_port)
+        if stale and transfer_port:
+            assert "the lease is unknown" in pull(survivor, stale, [1])
+        for source, target in [(peer, survivor), (survivor, peer)]:
+            source.fill(seed=peer.owner.process.pid + (source is peer))
+            assert pull(target, lease(source, MANY), MANY) is None
+            assert same_bytes(target.read(MANY), source.read(MANY))
+        unused = lease(peer, [1])
+        peer.owner.process.kill()
+        peer.owner.process.wait()
+        return unused if transfer_port else stale
+
+    def sockets():
+        return len(process.net_connections("tcp"))
+
+    alone, stale, descriptors = sockets(), None, []
+    for transfer_port in [port, port, 0, port]:
+        stale = meet_and_lose(transfer_port, stale)
+        wait_for(lambda: sockets() == alone, "the dead peer's connections to close", timeout=30)
+        descriptors.append(process.num_fds())
+    wait_for(lambda: process.num_fds() <= descriptors[0], "its descriptors to close", timeout=30)
 
 
 def test_only_one_engine_holds_blocks_at_a_time(side, keep):

@@ -14,12 +14,13 @@ from tests.support.children import Consumer, Owner, make_launch, same_bytes
 SETTINGS = {"device": "gpu", "cache": {"dtype": "block_wise_fp8"}, "speculative": {"method": "mtp"}}
 
 
-def share_and_transfer(model, first_socket, second_socket):
+def share_and_transfer(model, first_socket, second_socket, backend="zmq", env=None):
     """The owner sends what was written through IPC, and what it receives shows through IPC."""
     source_blocks, target_blocks = [5, 6, 7, 1, 30], [9, 3, 4, 20, 21]
     with ExitStack() as stack:
         for path in (first_socket, second_socket):
-            stack.enter_context(Owner(make_launch(model, path, **SETTINGS)))
+            launch = make_launch(model, path, **SETTINGS, transfer_backend=backend)
+            stack.enter_context(Owner(launch, env))
         source = stack.enter_context(Consumer(first_socket, allocates=True))
         target = stack.enter_context(Consumer(second_socket, allocates=True))
         assert not any(data.any() for data in target.read().values())

@@ -23,6 +23,13 @@ class Handle:
 class Arena(Protocol):
     """Block ids are the caller's to check."""
 
+    @property
+    def address(self) -> int:
+        """Of the first byte, for a library that moves the memory itself."""
+
+    def make_current(self) -> None:
+        """Lets such a library reach the device from the calling thread."""
+
     def export(self) -> Handle: ...
 
     def view(self, tensor: CacheTensor) -> object:

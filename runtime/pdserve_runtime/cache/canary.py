@@ -9,7 +9,8 @@ import numpy as np
 from pdserve_runtime.cache.arena import Arena, Bytes
 from pdserve_runtime.cache.layout import CacheTensor, Layout
 from pdserve_runtime.cache.messages import CanaryMoved, MoveCanary
-from pdserve_runtime.transfer.pull import Puller, PullError
+from pdserve_runtime.transfer.peer import PullError
+from pdserve_runtime.transfer.pull import Puller
 from pdserve_runtime.transfer.source import Source
 from pdserve_runtime.transfer.wire import Ticket
 

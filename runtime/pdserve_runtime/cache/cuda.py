@@ -49,7 +49,7 @@ def total_memory() -> int:
 
 class CudaArena:
     def __init__(self, context: Any, address: int, releases: ExitStack) -> None:
-        self._context, self._address, self._releases = context, address, releases
+        self._context, self.address, self._releases = context, address, releases
 
     @classmethod
     def allocate(cls, nbytes: int) -> Self:
@@ -81,33 +81,33 @@ class CudaArena:
             return cls(context, address, releases.pop_all())
 
     def export(self) -> Handle:
-        self._make_current()
-        ipc = _call("cuIpcGetMemHandle", self._address)
+        self.make_current()
+        ipc = _call("cuIpcGetMemHandle", self.address)
         return Handle(data=ctypes.string_at(ipc.getPtr(), _HANDLE_BYTES))
 
     def view(self, tensor: CacheTensor) -> DeviceView:
         shape = (tensor.shape[0], tensor.piece_bytes)
-        return DeviceView(self._address + tensor.offset, shape, DEVICE_INDEX, owner=self)
+        return DeviceView(self.address + tensor.offset, shape, DEVICE_INDEX, owner=self)
 
     def read(self, tensor: CacheTensor, blocks: Blocks, out: Bytes) -> None:
-        self._make_current()
+        self.make_current()
         for address, run in self._runs(tensor, blocks, out):
             _call("cuMemcpyDtoH", run.ctypes.data, address, run.nbytes)
 
     def write(self, tensor: CacheTensor, blocks: Blocks, pieces: Bytes) -> None:
-        self._make_current()
+        self.make_current()
         for address, run in self._runs(tensor, blocks, pieces):
             _call("cuMemcpyHtoD", address, run.ctypes.data, run.nbytes)
 
     def synchronize(self) -> None:
-        self._make_current()
+        self.make_current()
         _call("cuCtxSynchronize")
 
     def close(self) -> None:
-        self._make_current()
+        self.make_current()
         self._releases.close()
 
-    def _make_current(self) -> None:
+    def make_current(self) -> None:
         # The current context belongs to a thread, and transfers run on several.
         _call("cuCtxSetCurrent", self._context)
 
@@ -118,7 +118,7 @@ class CudaArena:
         starts = [0, *(np.flatnonzero(np.diff(blocks) != 1) + 1).tolist()]
         for start, stop in zip(starts, [*starts[1:], len(blocks)], strict=True):
             offset = tensor.offset + int(blocks[start]) * tensor.piece_bytes
-            yield self._address + offset, host[start:stop]
+            yield self.address + offset, host[start:stop]
 
 
 def _enter_context(releases: ExitStack) -> Any:

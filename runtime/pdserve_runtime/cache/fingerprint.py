@@ -10,16 +10,18 @@ from pdserve_runtime.cache.layout import COMPUTE_DTYPE, Layout
 from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.checkpoint.shapes import MTP_PREFIX
 from pdserve_runtime.checkpoint.tensors import StoredTensor
-from pdserve_runtime.contract import Device
+from pdserve_runtime.contract import Device, TransferBackend
 
 # Raise it when the manifest, the transfer messages or the meaning of a stored byte changes.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _WINDOWS = 16
 _WINDOW_BYTES = 1024
 
 
-def identity(model: Model, layout: Layout, device: Device) -> dict[str, str]:
+def identity(
+    model: Model, layout: Layout, device: Device, backend: TransferBackend
+) -> dict[str, str]:
     """By the name that a user would look for, causes before their effects.
 
     The block count is left out, so that pods with different memory still pair.
@@ -29,6 +31,7 @@ def identity(model: Model, layout: Layout, device: Device) -> dict[str, str]:
     tensors = [(t.name, t.kind, t.dtype, t.shape[1:]) for t in layout.tensors]
     fields = {
         "format version": FORMAT_VERSION,
+        "transfer.backend": backend,
         "compute type": COMPUTE_DTYPE[device],
         "cache.dtype": layout.tensors[0].dtype,
         "cache.blockSize": layout.block_size,

@@ -21,7 +21,8 @@ from pdserve_runtime.cache.messages import (
     ToOwner,
 )
 from pdserve_runtime.channel import AsyncChannel, ChannelClosedError
-from pdserve_runtime.transfer.pull import Puller, PullError
+from pdserve_runtime.transfer.peer import PullError
+from pdserve_runtime.transfer.pull import Puller
 from pdserve_runtime.transfer.source import Source
 
 log = logging.getLogger(__name__)

@@ -36,6 +36,13 @@ class HostArena:
         (fd,) = handle.fds
         return cls(fd, nbytes)
 
+    @property
+    def address(self) -> int:
+        return int(self._bytes.ctypes.data)
+
+    def make_current(self) -> None:
+        """Every thread sees the mapping."""
+
     def export(self) -> Handle:
         return Handle(fds=(self._fd,))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Literal
 
 import msgspec
@@ -18,7 +19,7 @@ ALIGNMENT = 256  # what CUDA kernels expect of a tensor's first byte
 CANARY_BLOCKS = 1
 
 
-class CacheTensor(msgspec.Struct, frozen=True):
+class CacheTensor(msgspec.Struct, frozen=True, dict=True):
     layer: int  # MTP layers are numbered on from the main ones
     part: Literal["key", "value"]
     kind: Kind
@@ -30,7 +31,7 @@ class CacheTensor(msgspec.Struct, frozen=True):
     def name(self) -> str:
         return f"{self.part}{'_scale' if self.kind == 'scale' else ''}.{self.layer}"
 
-    @property
+    @cached_property
     def piece_bytes(self) -> int:
         """The bytes of one block in this tensor."""
         return math.prod(self.shape[1:]) * ITEM_BYTES[self.dtype]

@@ -7,6 +7,7 @@ import secrets
 import signal
 import socket
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
 from pdserve_runtime.cache.arena import Handle
@@ -19,11 +20,12 @@ from pdserve_runtime.cache.sizing import size_cache
 from pdserve_runtime.channel import AsyncChannel, frame
 from pdserve_runtime.contract import POD_IP_ENV
 from pdserve_runtime.errors import ungrouped
-from pdserve_runtime.launch import Launch, Stage
+from pdserve_runtime.launch import Launch, Stage, abort
 from pdserve_runtime.libc import reuse_large_buffers
+from pdserve_runtime.transfer.backends import open_backend
 from pdserve_runtime.transfer.leases import Leases
 from pdserve_runtime.transfer.pull import Puller
-from pdserve_runtime.transfer.source import TRANSPORT, Source
+from pdserve_runtime.transfer.source import Source
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ def main(launch: Launch, supervisor: socket.socket) -> None:
         listener = stack.enter_context(_listen(launch.attach_socket))
         model = launch.open_model()
         layout = size_cache(model, config, options.prefill_chunk, find_memory(config))
-        fields = identity(model, layout, config.device)
+        fields = identity(model, layout, config.device, config.transfer_backend)
         report(supervisor, "planned")
 
         arena = stack.enter_context(closing(allocate_arena(config.device, layout.nbytes)))
@@ -49,6 +51,8 @@ def main(launch: Launch, supervisor: socket.socket) -> None:
 
         handle = arena.export()
         incarnation = secrets.token_hex(8)
+        backend = open_backend(launch, arena, layout, incarnation, partial(abort, supervisor))
+        stack.enter_context(closing(backend))
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             incarnation=incarnation,
@@ -57,14 +61,16 @@ def main(launch: Launch, supervisor: socket.socket) -> None:
             device=config.device,
             layout=layout,
             ipc_handle=handle.data,
-            transport=TRANSPORT,
+            transport=backend.transport,
         )
         leases = Leases(options.lease_seconds)
-        source = Source(arena, layout, leases, incarnation, manifest.fingerprint)
+        source = Source(backend, leases, incarnation, manifest.fingerprint)
         stack.enter_context(closing(source))
         source.bind(config.host, config.transfer_port, os.environ.get(POD_IP_ENV, "127.0.0.1"))
         pulls = config.max_sequences + 1  # and the canary's
-        puller = Puller(arena, layout, manifest.fingerprint, options.pull_stall_seconds, pulls)
+        puller = Puller(
+            arena, layout, backend, manifest.fingerprint, options.pull_stall_seconds, pulls
+        )
         stack.enter_context(closing(puller))
         report(supervisor, "exported")
 

@@ -28,6 +28,7 @@ from pdserve_runtime.contract.config import (
     ServiceDiscovery,
     SpeculativeSettings,
     StaticDiscovery,
+    TransferBackend,
 )
 from pdserve_runtime.contract.status import (
     MAX_STATUS_WAIT_SECONDS,
@@ -76,4 +77,5 @@ __all__ = [
     "SpeculativeSettings",
     "StaticDiscovery",
     "TensorCounts",
+    "TransferBackend",
 ]

@@ -22,6 +22,7 @@ READY_HOLD_SECONDS = 2
 Role = Literal["prefill", "decode"]
 Device = Literal["cpu", "gpu"]
 CacheDtype = Literal["auto", "bfloat16", "block_wise_fp8"]
+TransferBackend = Literal["zmq", "nixl"]
 
 
 class ModelSource(Message):
@@ -54,6 +55,7 @@ class PodConfig(Message):
     max_sequences: int = 32
     cache: CacheSettings = CacheSettings()
     speculative: SpeculativeSettings | None = None
+    transfer_backend: TransferBackend = "zmq"
     startup_timeout_seconds: float = 1800
     drain_timeout_seconds: float = 300
     # "container" reads the cgroup, which also sees limits that admission added. None: no limit.

@@ -61,7 +61,7 @@ def load_network(model: Model, device: Device) -> Network:
 
 def _check_identity(manifest: Manifest, model: Model, config: PodConfig) -> None:
     layout = plan_layout(model, config.cache, config.device, manifest.layout.blocks)
-    expected = fingerprint(identity(model, layout, config.device))
+    expected = fingerprint(identity(model, layout, config.device, config.transfer_backend))
     if (manifest.layout, manifest.fingerprint) != (layout, expected):
         raise FatalError(
             "CacheMismatch",

@@ -7,29 +7,25 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
-import numpy as np
-import xxhash
 import zmq
 
-from pdserve_runtime.cache.arena import Arena, Blocks, Bytes
-from pdserve_runtime.cache.layout import Layout
+from pdserve_runtime.cache.arena import Blocks
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.transfer import wire
+from pdserve_runtime.transfer.backend import Backend
 from pdserve_runtime.transfer.leases import Lease, Leases, RefusalError
 
-TRANSPORT = "zmq"
 _TICK_SECONDS = 0.1
-_QUEUED_REPLIES = 64  # per peer; one that asks for more without reading loses them
+_QUEUED_REPLIES = 32  # per peer; one that asks for more without reading loses them
 
 
 class Source:
     def __init__(
-        self, arena: Arena, layout: Layout, leases: Leases, incarnation: str, fingerprint: str
+        self, backend: Backend, leases: Leases, incarnation: str, fingerprint: str
     ) -> None:
         self.leases = leases
-        self._arena, self._layout = arena, layout
+        self._backend = backend
         self._incarnation, self._fingerprint = incarnation, fingerprint
-        self._largest = wire.largest_message(layout)
         self._decoder = msgspec.msgpack.Decoder(wire.Request)
         self._stopping = threading.Event()
         self._thread = ThreadPoolExecutor(1, "source")
@@ -77,49 +73,39 @@ class Source:
         while not self._stopping.is_set():
             if time.monotonic() >= next_sweep:
                 self.leases.end_expired()
+                self._backend.tend()
                 next_sweep = time.monotonic() + _TICK_SECONDS
             try:
-                peer, request, *_ = self._socket.recv_multipart()
+                peer, request, *_ = wire.receive_frames(self._socket)
             except zmq.Again:
                 continue
-            self._socket.send_multipart([peer, *self.answer(request)], copy=False)
+            wire.send_frames(self._socket, [peer.bytes, *self.answer(request.bytes)])
 
-    def answer(self, data: bytes) -> list[bytes | memoryview]:
+    def answer(self, data: bytes) -> wire.Frames:
+        reply: wire.Reply = wire.Agreed()
         try:
             request = self._decoder.decode(data)
             with self.leases.use(request.lease) as lease:
                 match request:
                     case wire.Open():
                         self._check(request, lease)
+                        reply = self._backend.admit(lease)
+                    case wire.Read():
+                        return self._backend.read(request.span, lease)
+                    case wire.Renew():
+                        pass  # any use renews it
                     case wire.Close():
                         self.leases.end(request.lease)
-                    case wire.Read(span=span):
-                        payload = self._gather(span, lease)
-                        pieces = wire.Pieces(span, xxhash.xxh3_64_intdigest(payload.data))
-                        return [msgspec.msgpack.encode(pieces), payload.data]
         except (RefusalError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            return [msgspec.msgpack.encode(wire.Refused(str(error)[:200]))]
-        return [msgspec.msgpack.encode(wire.Agreed())]
+            reply = wire.Refused(str(error)[:200])
+        return [msgspec.msgpack.encode(reply)]
 
     def _check(self, request: wire.Open, lease: Lease) -> None:
         if request.incarnation != self._incarnation:
             raise RefusalError(f"incarnation {request.incarnation} is not {self._incarnation}")
+        if request.backend != self._backend.name:
+            raise RefusalError(f"transfer.backend {request.backend} is not {self._backend.name}")
         if request.fingerprint != self._fingerprint:
             raise RefusalError(f"fingerprint {request.fingerprint} is not {self._fingerprint}")
         if request.prompt_digest != lease.prompt_digest or request.blocks != len(lease.blocks):
             raise RefusalError("the lease is for another prompt")
-
-    def _gather(self, span: wire.Span, lease: Lease) -> Bytes:
-        if not (
-            span.first_tensor < span.end_tensor <= len(self._layout.tensors)
-            and span.first_block < span.end_block <= len(lease.blocks)
-        ):
-            raise RefusalError("the span is outside the lease")
-        nbytes = span.nbytes(self._layout)
-        if nbytes > self._largest:
-            raise RefusalError(f"the span is over the limit of {self._largest} bytes")
-        payload = np.empty(nbytes, np.uint8)
-        blocks = lease.blocks[span.first_block : span.end_block]
-        for tensor, pieces in span.split(self._layout, payload):
-            self._arena.read(tensor, blocks, pieces)
-        return payload

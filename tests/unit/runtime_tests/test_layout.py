@@ -47,7 +47,7 @@ def test_tensors_never_overlap_and_spans_cover_each_piece_once(model, settings, 
         assert first.end <= second.offset and second.offset % 256 == 0
     skip = min(skip, blocks)
     covered = np.zeros((len(layout.tensors), blocks), int)
-    for span in wire.plan_spans(layout, skip, blocks):
+    for span in wire.plan_spans(layout, skip, blocks, wire.MESSAGE_BYTES):
         assert 0 < span.nbytes(layout) <= wire.largest_message(layout)
         covered[span.first_tensor : span.end_tensor, span.first_block : span.end_block] += 1
     assert (covered[:, skip:] == 1).all() and not covered[:, :skip].any()
@@ -79,7 +79,7 @@ def test_the_fingerprint_covers_meaning_but_not_size(tmp_path):
         )
         model = Model.open(folder, mtp, max_length)
         layout = plan_layout(model, CacheSettings(**cache or {}), device, blocks)
-        return fingerprint(identity(model, layout, device))
+        return fingerprint(identity(model, layout, device, "zmq"))
 
     assert of("base") == of("copy", blocks=9, max_length=100)
     different = [

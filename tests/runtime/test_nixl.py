@@ -1,0 +1,164 @@
+"""What only NIXL has: reads that cannot be cancelled, lasting connections, and an install."""
+
+import signal
+
+import psutil
+import pytest
+
+from pdserve_runtime.cache.attach import attach
+from pdserve_runtime.cache.messages import CancelPull, LeaseEnded, Manifest, PullEnded
+from pdserve_runtime.errors import FatalError
+from pdserve_runtime.launch import Fatal
+from pdserve_runtime.transfer.nixl.backend import READ_BYTES
+from tests.support.children import Owner, make_launch, same_bytes
+from tests.support.link import FaultyLink
+from tests.support.pods import HOST, ModelPod
+from tests.support.pulls import MANY, lease, link_to, pull, through
+from tests.support.ucx import listeners
+from tests.support.waiting import wait_for
+
+PATIENT = {"pull_stall_seconds": 600, "nixl_read_seconds": 600}
+AFTER_HANDSHAKE = 200  # bytes: more than zmq's greeting, and fewer than the answer to an Open
+
+
+@pytest.fixture
+def backend():
+    return "nixl"
+
+
+def test_a_pull_of_several_reads_arrives_whole(side):
+    cache = {"size_bytes": READ_BYTES * 5 // 4}
+    source, target = side(cache=cache), side(cache=cache)
+    leased = list(range(source.layout.usable_blocks))
+    chosen = leased[100:] + leased[:100]
+    assert pull(target, lease(source, leased), chosen) is None
+    assert same_bytes(target.read(chosen), source.read(leased))
+
+
+def test_a_cancelled_read_holds_its_blocks_until_it_ends_and_delays_no_other(side, keep):
+    source, other, target = side(), side(), side(options=PATIENT)
+    ticket = lease(source, MANY)
+    link = keep(link_to(source, ticket, stall_after=1 << 20))
+    stalled = target.start_pull(through(link, ticket), MANY)
+    assert link.stalled.wait(60)
+    target.channel.send(CancelPull(stalled))
+    unhindered = target.start_pull(lease(other, [0]), [1600])
+    assert target.expect(PullEnded) == PullEnded(unhindered, None)
+
+    link.resume.set()
+    assert "cancelled" in target.expect(PullEnded).error
+    assert same_bytes(target.read(MANY), source.read(MANY)), "no byte is left to land later"
+    assert not source.expect(LeaseEnded).expired
+
+
+def test_no_engine_attaches_while_the_last_ones_read_is_in_flight(side, keep):
+    source, target = side(), side(options=PATIENT)
+    path = target.owner.launch.attach_socket
+    ticket = lease(source, MANY)
+    link = keep(link_to(source, ticket, stall_after=1 << 20))
+    target.start_pull(through(link, ticket), MANY)
+    assert link.stalled.wait(60)
+    target.cache.close()
+    with pytest.raises(FatalError, match="CacheNotReady"):
+        attach(path, timeout=0.5, allocates=True)
+    link.resume.set()
+    attach(path, timeout=60, allocates=True).close()
+
+
+def test_a_read_keeps_its_lease_for_as_long_as_it_takes(side, keep):
+    source, target = side(options={"lease_seconds": 3}), side(options=PATIENT)
+    ticket = lease(source, MANY)
+    link = keep(link_to(source, ticket, stall_after=1 << 20))
+    target.start_pull(through(link, ticket), MANY)
+    assert link.stalled.wait(60)
+    lease(source, [1600])
+    assert source.expect(LeaseEnded) == LeaseEnded(1, expired=True), "the younger lease goes first"
+    link.resume.set()
+    assert target.expect(PullEnded).error is None
+    assert same_bytes(target.read(MANY), source.read(MANY))
+
+
+def test_a_read_from_a_frozen_peer_ends_the_pod_with_the_cause(tiny_model, keep):
+    prefill = keep(ModelPod(tiny_model, "prefill", transfer_backend="nixl"))
+    decode = keep(ModelPod(tiny_model, args=["--nixl-read-seconds=1"], transfer_backend="nixl"))
+    prompt = list(range(50))
+    ticket = prefill.wait_ready().lease(prompt)
+    link = keep(FaultyLink(ticket["remote_port"], stall_after=AFTER_HANDSHAKE))
+    ticket["remote_port"] = link.port
+    keep(decode.wait_ready().connection(prompt=prompt, kv_transfer_params=ticket))
+    assert link.stalled.wait(60)
+    frozen = prefill.child("cache")
+    frozen.suspend()
+    try:
+        wait_for(lambda: frozen.status() == psutil.STATUS_STOPPED, "the peer to stop")
+        link.resume.set()
+        cause = decode.fatal_cause()
+    finally:
+        frozen.resume()
+    assert cause.startswith(f"TransferStuck: a NIXL read from {HOST}:{link.port} has not ended")
+
+
+@pytest.mark.parametrize("known", [False, True], ids=["while-connecting", "connected"])
+def test_a_peer_that_dies_before_the_read_fails_only_the_pull(side, keep, known):
+    source, target = side(), side(options=PATIENT)
+    if known:
+        assert pull(target, lease(source, [1]), [1]) is None
+    ticket = lease(source, MANY)
+    link = keep(FaultyLink(ticket.port, stall_after=AFTER_HANDSHAKE))
+    target.start_pull(through(link, ticket), MANY)
+    assert link.stalled.wait(60)
+    source.owner.process.kill()
+    source.owner.process.wait()
+    link.resume.set()
+    assert "NIXL's connection was refused or lost" in target.expect(PullEnded).error
+    assert pull(target, lease(side(), MANY), MANY) is None
+
+
+def test_a_cut_connection_fails_its_reads_and_the_next_pull_reconnects(side, keep):
+    source, target = side(), side(options=PATIENT)
+    shares = [MANY[start::4] for start in range(4)]
+    tickets = [lease(source, blocks) for blocks in shares]
+    link = keep(link_to(source, tickets[0], stall_after=50_000))
+    pulls = {
+        target.start_pull(through(link, ticket), blocks): blocks
+        for ticket, blocks in zip(tickets, shares, strict=True)
+    }
+    assert link.stalled.wait(60)
+    link.cut()
+    endings = [target.expect(PullEnded) for _ in pulls]
+    assert any(ending.error for ending in endings)
+    for ending in endings:
+        if ending.error:
+            assert "refused or lost" in ending.error
+        else:  # it began after the cut
+            assert same_bytes(target.read(pulls[ending.id]), source.read(pulls[ending.id]))
+    assert pull(target, through(link, lease(source, MANY)), MANY) is None
+    assert same_bytes(target.read(MANY), source.read(MANY))
+
+
+def test_an_idle_owner_sleeps_and_listens_only_where_it_was_told(side):
+    source, target = side(), side()
+    assert pull(target, lease(source, [1]), [1]) is None
+    owner = psutil.Process(source.owner.process.pid)
+    assert [address.ip for address in listeners(owner.pid)] == [HOST] * 3
+
+    def asleep():
+        return all(psutil.Process(t.id).status() == psutil.STATUS_SLEEPING for t in owner.threads())
+
+    wait_for(asleep, "every thread to sleep", timeout=30)
+    for each in (source, target):
+        each.owner.process.send_signal(signal.SIGTERM)
+        assert each.owner.process.wait(60) == 0
+
+
+def test_a_pod_without_nixl_fails_with_the_cause(tiny_model, tmp_path, keep):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['nixl_cu12'] = None")
+    env = {"PYTHONPATH": str(tmp_path)}
+    pod = keep(ModelPod(tiny_model, env=env, transfer_backend="nixl"))
+    assert pod.fatal_cause().startswith("NixlUnavailable: transfer.backend is nixl, but NIXL does")
+
+
+def test_a_missing_transport_fails_with_the_cause(tiny_model, new_socket, keep):
+    launch = make_launch(tiny_model, new_socket(), transfer_backend="nixl")
+    fatal = keep(Owner(launch, {"UCX_TLS": "rc"})).expect(Fatal | Manifest)
+    assert fatal.reason == "NixlUnavailable" and "UCX_TLS=rc" in fatal.message
