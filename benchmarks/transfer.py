@@ -1,102 +1,112 @@
-"""A pull of scattered 16 KB pieces between two cache owners, against a raw socket."""
+"""Pulls of scattered pieces on each back end, against plain NIXL and a raw socket."""
 
-import multiprocessing
-import socket
+import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from benchmarks.report import Row, report
+from benchmarks.transfer_peers import Side, pieces, plain_nixl, raw_socket
 from pdserve_runtime.cache.messages import LeaseGranted, PullEnded
 from tests.support.checkpoints import write_checkpoint
-from tests.support.children import Consumer, Owner, make_launch, same_bytes
+from tests.support.children import Consumer, Owner, make_launch
+from tests.support.ucx import LOOPBACK
 
-PIECE_BYTES = 16 << 10
+PIECE_KIB = [16, 64, 256, 1024]
 TOTAL_BYTES = 64 << 20
+LAYERS = 16
 ROUNDS = 31
-_PIECES_PER_CALL = 512
+ZMQ, NIXL, PLAIN, RAW = "Our zmq pull", "Our NIXL pull", "Plain NIXL", "Raw socket"
 
 
-def pieces(cache: Consumer, blocks: list[int]) -> list[memoryview]:
-    views = [cache.cache.arena.view(tensor) for tensor in cache.layout.tensors]
-    return [view[block].data for view in views for block in blocks]
+@dataclass
+class Pair:
+    """Two cache owners, with the benchmark as both engines."""
+
+    source: Consumer
+    target: Consumer
+    sent: Side
+    kept: Side
+
+    def pull(self) -> None:
+        self.source.grant(self.sent.blocks)
+        self.target.start_pull(self.source.expect(LeaseGranted).ticket, self.kept.blocks)
+        assert self.target.expect(PullEnded).error is None
+
+    def speed_of(self, move: Callable[[], None]) -> float:
+        arrived = pieces(self.target, self.kept.blocks)
+        for piece in arrived:
+            piece[:8] = piece[-8:] = 0
+        start = time.perf_counter()
+        move()
+        seconds = time.perf_counter() - start
+        assert checksums(arrived) == checksums(pieces(self.source, self.sent.blocks))
+        return TOTAL_BYTES / seconds / 1e9
 
 
-def batches(buffers: list[memoryview]) -> Iterator[list[memoryview]]:
-    return (buffers[i : i + _PIECES_PER_CALL] for i in range(0, len(buffers), _PIECES_PER_CALL))
+def checksums(buffers: list[np.ndarray]) -> list[int]:
+    return [xxhash.xxh3_64_intdigest(buffer.data) for buffer in buffers]
 
 
-def send_raw(path: Path, blocks: list[int], port: int) -> None:
-    """Straight from the cache to the kernel, with no framing and no checksum."""
-    with Consumer(path) as cache, socket.create_connection(("127.0.0.1", port)) as sock:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        ready = list(batches(pieces(cache, blocks)))
-        while sock.recv(1):
-            for batch in ready:
-                assert sock.sendmsg(batch) == len(batch) * PIECE_BYTES
+def start_pair(stack: ExitStack, model: Path, backend: str, kib: int) -> Pair:
+    block_bytes = 2 * LAYERS * kib << 10
+    # The model stores 1 KiB in a tensor for each position.
+    cache = {"size_bytes": 2 * TOTAL_BYTES + block_bytes, "block_size": kib}
+    rng = np.random.default_rng(0)
+    sides = []
+    for role in ("source", "target"):
+        path = model.parent / f"{backend}-{kib}-{role}"
+        stack.enter_context(Owner(make_launch(model, path, cache=cache, transfer_backend=backend)))
+        # Every second block, so that no two pieces can be merged into one.
+        sides.append(Side(path, (2 * rng.permutation(TOTAL_BYTES // block_bytes)).tolist()))
+    source, target = (stack.enter_context(Consumer(s.attach_socket, allocates=True)) for s in sides)
+    assert {tensor.piece_bytes for tensor in source.layout.tensors} == {kib << 10}
+    source.fill(seed=1)
+    return Pair(source, target, *sides)
 
 
-def receive_raw(sock: socket.socket, ready: list[list[memoryview]]) -> None:
-    sock.sendall(b"!")
-    for batch in ready:
-        assert sock.recvmsg_into(batch, 0, socket.MSG_WAITALL)[0] == len(batch) * PIECE_BYTES
+def measure(model: Path, kib: int) -> dict[str, float]:
+    with ExitStack() as stack:
+        zmq, nixl = (start_pair(stack, model, backend, kib) for backend in ("zmq", "nixl"))
+        contenders = {
+            ZMQ: (zmq, zmq.pull),
+            NIXL: (nixl, nixl.pull),
+            PLAIN: (nixl, stack.enter_context(plain_nixl(nixl.sent, nixl.kept))),
+            RAW: (zmq, stack.enter_context(raw_socket(zmq.sent, zmq.kept))),
+        }
+        speeds: dict[str, list[float]] = {name: [] for name in contenders}
+        for _ in range(ROUNDS):
+            for name, (pair, move) in contenders.items():
+                speeds[name].append(pair.speed_of(move))
+    return {name: statistics.median(values) for name, values in speeds.items()}
+
+
+def rows(kib: int, speeds: dict[str, float]) -> list[Row]:
+    targets = [
+        (ZMQ, PLAIN, 2 if kib == 16 else 0.85),
+        (NIXL, PLAIN, 0.9),
+        (ZMQ, RAW, 0.6 if kib == 16 else None),
+    ]
+    return [Row(f"{kib} KiB: {name}", speed, "GB/s") for name, speed in speeds.items()] + [
+        Row(f"{kib} KiB: {ours} / {theirs}", speeds[ours] / speeds[theirs], at_least=target)
+        for ours, theirs, target in targets
+    ]
 
 
 def main() -> int:
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        model = write_checkpoint(folder / "model", head_dim=128, num_hidden_layers=16)
-        sockets = [folder / "source", folder / "target"]
-        for path in sockets:
-            stack.enter_context(
-                Owner(make_launch(model, path, cache={"size_bytes": 2 * TOTAL_BYTES}))
-            )
-        source, target = (stack.enter_context(Consumer(p, allocates=True)) for p in sockets)
-        assert {tensor.piece_bytes for tensor in source.layout.tensors} == {PIECE_BYTES}
-        source.fill(seed=1)
-        count = TOTAL_BYTES // source.layout.block_bytes
-        rng = np.random.default_rng(0)
-        sent, kept = (
-            rng.permutation(source.layout.usable_blocks)[:count].tolist() for _ in range(2)
-        )
-
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        listener.settimeout(60)
-        arguments = (sockets[0], sent, listener.getsockname()[1])
-        multiprocessing.get_context("spawn").Process(target=send_raw, args=arguments).start()
-        raw = stack.enter_context(listener.accept()[0])
-        ready = list(batches(pieces(target, kept)))
-
-        def pull() -> None:
-            source.grant(sent)
-            target.start_pull(source.expect(LeaseGranted).ticket, kept)
-            assert target.expect(PullEnded).error is None
-
-        speeds: dict[str, list[float]] = {"pull": [], "raw": []}
-        for _ in range(ROUNDS):
-            for name, move in (("pull", pull), ("raw", lambda: receive_raw(raw, ready))):
-                for piece in pieces(target, kept):
-                    piece[:8] = bytes(8)
-                start = time.perf_counter()
-                move()
-                speeds[name].append(TOTAL_BYTES / (time.perf_counter() - start) / 1e9)
-                assert same_bytes(target.read(kept), source.read(sent))
-
-    ours, theirs = (statistics.median(speeds[name]) for name in ("pull", "raw"))
-    return report(
-        f"Transfer of 64 MiB in scattered 16 KiB pieces, median of {ROUNDS}",
-        [
-            Row("Lease and pull, with checksums", ours, "GB/s"),
-            Row("Raw socket", theirs, "GB/s"),
-            Row("Ratio", ours / theirs, at_least=0.6),
-        ],
-    )
+    os.environ |= LOOPBACK | {"NIXL_LOG_LEVEL": "WARN"}
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_checkpoint(Path(folder, "model"), head_dim=128, num_hidden_layers=LAYERS)
+        table = [row for kib in PIECE_KIB for row in rows(kib, measure(model, kib))]
+    return report(f"Transfer of 64 MiB in scattered pieces, median of {ROUNDS}", table)
 
 
 if __name__ == "__main__":
