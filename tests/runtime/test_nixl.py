@@ -26,6 +26,11 @@ def backend():
     return "nixl"
 
 
+def wait_asleep(consumer):
+    threads = [psutil.Process(t.id) for t in psutil.Process(consumer.owner.process.pid).threads()]
+    wait_for(lambda: all(t.status() == psutil.STATUS_SLEEPING for t in threads), "it to sleep")
+
+
 def test_a_pull_of_several_reads_arrives_whole(side):
     cache = {"size_bytes": READ_BYTES * 5 // 4}
     source, target = side(cache=cache), side(cache=cache)
@@ -114,24 +119,31 @@ def test_a_peer_that_dies_before_the_read_fails_only_the_pull(side, keep, known)
     assert pull(target, lease(side(), MANY), MANY) is None
 
 
-def test_a_cut_connection_fails_its_reads_and_the_next_pull_reconnects(side, keep):
+def test_a_peer_that_dies_fails_every_pull_that_shares_its_connection(side, keep):
     source, target = side(), side(options=PATIENT)
     shares = [MANY[start::4] for start in range(4)]
     tickets = [lease(source, blocks) for blocks in shares]
     link = keep(link_to(source, tickets[0], stall_after=50_000))
-    pulls = {
-        target.start_pull(through(link, ticket), blocks): blocks
-        for ticket, blocks in zip(tickets, shares, strict=True)
-    }
+    for ticket, blocks in zip(tickets, shares, strict=True):
+        target.start_pull(through(link, ticket), blocks)
     assert link.stalled.wait(60)
+    source.owner.process.kill()
+    source.owner.process.wait()
+    link.resume.set()
+    assert all("refused or lost" in target.expect(PullEnded).error for _ in shares)
+    assert pull(target, lease(side(), MANY), MANY) is None
+
+
+def test_a_cut_connection_fails_its_read_and_the_next_pull_reconnects(side, keep):
+    source, target = side(), side(options=PATIENT)
+    ticket = lease(source, MANY[:10])
+    link = keep(link_to(source, ticket, stall_after=70_000))
+    target.start_pull(through(link, ticket), MANY[:10])
+    assert link.stalled.wait(60)
+    # UCX aborts a process whose TCP reader goes while it is sending; see docs/transfer.md.
+    wait_asleep(source)
     link.cut()
-    endings = [target.expect(PullEnded) for _ in pulls]
-    assert any(ending.error for ending in endings)
-    for ending in endings:
-        if ending.error:
-            assert "refused or lost" in ending.error
-        else:  # it began after the cut
-            assert same_bytes(target.read(pulls[ending.id]), source.read(pulls[ending.id]))
+    assert "refused or lost" in target.expect(PullEnded).error
     assert pull(target, through(link, lease(source, MANY)), MANY) is None
     assert same_bytes(target.read(MANY), source.read(MANY))
 
@@ -139,13 +151,8 @@ def test_a_cut_connection_fails_its_reads_and_the_next_pull_reconnects(side, kee
 def test_an_idle_owner_sleeps_and_listens_only_where_it_was_told(side):
     source, target = side(), side()
     assert pull(target, lease(source, [1]), [1]) is None
-    owner = psutil.Process(source.owner.process.pid)
-    assert [address.ip for address in listeners(owner.pid)] == [HOST] * 3
-
-    def asleep():
-        return all(psutil.Process(t.id).status() == psutil.STATUS_SLEEPING for t in owner.threads())
-
-    wait_for(asleep, "every thread to sleep", timeout=30)
+    assert [address.ip for address in listeners(source.owner.process.pid)] == [HOST] * 3
+    wait_asleep(source)
     for each in (source, target):
         each.owner.process.send_signal(signal.SIGTERM)
         assert each.owner.process.wait(60) == 0
