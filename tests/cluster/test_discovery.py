@@ -1,6 +1,8 @@
 """The router stops using a pod that leaves its Service, however healthy the pod says it is."""
 
+import itertools
 import json
+import re
 
 import pytest
 
@@ -59,5 +61,8 @@ def test_no_request_reaches_a_pod_that_left(shared_space, link, leaving, watch):
     wait_for("the router to drop it", lambda: address not in space.router_status(router)["pods"])
     for _ in range(8):
         space.complete()
-    status = space.pod_status(victim)
-    assert (status["phase"], status["counters"]) == ("Ready", before)
+    heard = re.findall(f"pod {address}: (.*)", space.kubectl("logs", name_of(router)).stdout)
+    assert ("Ready", "no longer a ready endpoint") in itertools.pairwise(heard)
+    if leaving != "forced":  # the kubelet gives that one only a few seconds
+        status = space.pod_status(victim)
+        assert (status["phase"], status["counters"]) == ("Ready", before)

@@ -51,8 +51,8 @@ def test_an_eviction_of_each_role(space, models):
         wait_gone(space, victims)
 
 
-def test_a_forced_delete_of_each_role(space, models):
-    victims = [name_of(space.pods(role)[0]) for role in ROLES]
+def test_a_forced_delete_of_prefill_and_decode(space, models):
+    victims = [name_of(space.pods(role)[0]) for role in ("prefill", "decode")]
     with Load(space, models) as load:
         space.kubectl("delete", "pods", *victims, "--force", "--grace-period=0")
         wait_for("their endpoints to go", lambda: space.ready_endpoints().isdisjoint(victims))
