@@ -82,6 +82,7 @@ def operator(
     from pdserve_operator.leadership import LeadershipLost
     from pdserve_operator.main import Settings, run
     from pdserve_operator.objects import Key
+    from pdserve_operator.watches import WatchError
     from pdserve_runtime.errors import ungrouped
 
     if lease is not None and not re.fullmatch(r"[^/]+/[^/]+", lease):
@@ -95,10 +96,11 @@ def operator(
     )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("kopf").setLevel(logging.WARNING)  # it has a line for every event
+    logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)  # it wants the signals
     try:
         with ungrouped():
             asyncio.run(run(settings))
-    except (ApiError, LeadershipLost, StartError) as error:
+    except (ApiError, LeadershipLost, StartError, WatchError) as error:
         _fail(str(error))
 
 

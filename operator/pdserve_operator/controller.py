@@ -84,7 +84,7 @@ class Controller:
             self._queue.add(key)
 
     def _check_watch(self, kind: str, newest: int) -> None:
-        """kopf lives on when a watch dies. It shows as a change that two lists held, unheard."""
+        """A watch that is stuck or silent shows as a change that two lists held, unheard."""
         if min(newest, self._listed[kind]) > self._watched[kind]:
             self._deaf.add(kind)
         else:

@@ -129,7 +129,8 @@ class Kube:
             )
         except DynamicApiError as error:
             raise ApiError(error.status, _server_message(error)) from None
-        except (aiohttp.ClientError, TimeoutError) as error:
+        except (aiohttp.ClientError, TimeoutError, TypeError, ValueError) as error:
+            # The last two are how the client takes a body that is not JSON, as from a proxy.
             cause = str(error) or f"no answer in {REQUEST_TIMEOUT_SECONDS} s"
             raise ApiError(None, f"{method.upper()} {path}: {cause}") from error
         return answer
@@ -164,5 +165,5 @@ def _path_of(obj: Object, part: str = "") -> str:
 def _server_message(error: DynamicApiError) -> str:
     try:
         return str(json.loads(error.body or "")["message"])
-    except (ValueError, KeyError):
+    except (KeyError, TypeError, ValueError):
         return f"{error.status} {error.reason}"

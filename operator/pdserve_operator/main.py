@@ -59,15 +59,14 @@ async def _work(
 ) -> None:
     """Returns on SIGTERM or SIGINT. An error in any job ends them all."""
     stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):  # until kopf takes them over
+    for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
     async def lead() -> None:
         if leadership:
             await leadership.won.wait()
         jobs.append(group.create_task(controller.run()))
-        await watch(controller.hear, namespace, on_stop=stop.set)
-        stop.set()
+        await watch(controller.hear, namespace)
 
     async with asyncio.TaskGroup() as group:
         jobs = [group.create_task(lead())]

@@ -32,7 +32,7 @@ class SetState:
     proven: int = 0  # Ready, verified with a peer, and known to every router
     recovering: int = 0  # not Ready, but they were a moment ago
     needs_room: bool = False  # it has a pod for which no node, or no quota, has enough left
-    failing: bool = False  # it has a pod that fails for another reason
+    failing: bool = False  # it has a pod that cannot start for another reason
 
 
 def plan(
@@ -61,8 +61,10 @@ def plan(
         )
     if "router" in replaced and not current["decode"].ready:
         # Routers serve any revision, so a bad one need not cost a restart of them.
-        routers = current["router"]
+        routers, olds = current["router"], [s for s in old if s.role == "router" and s.replicas]
         replicas[routers.name] = min(replicas[routers.name], routers.replicas)
+        planned = sum(replicas[state.name] for state in (routers, *olds))
+        replicas[olds[0].name] += max(0, budgets["router"].replicas - planned)
     return replicas
 
 
@@ -87,13 +89,19 @@ def _step(
     replicas: dict[str, int] = {}
     for role, budget in budgets.items():
         olds = [state for state in old if state.role == role]
-        kept = _keep_serving(needed[role], olds, may_grow=stalled)
         ceiling = budget.replicas + budget.surge
+        kept = _keep_serving(needed[role], olds)
         new = min(budget.replicas, ceiling - sum(kept.values()))
         if on_trial and not current[role].proven:
             new = min(new, max(1, current[role].replicas))
-        if not needs_room:
-            kept = _keep_starting(min(needed[role], ceiling - new), olds, kept)
+        # What is left goes to old pods that may yet turn Ready, such as a lost one's replacement.
+        left = min(needed[role], ceiling - new) - sum(kept.values())
+        for state in olds:
+            if left > 0 and not (needs_room and _is_hopeless(state, [*old, current["decode"]])):
+                more = min(left, state.replicas - kept[state.name])
+                kept[state.name], left = kept[state.name] + more, left - more
+        if stalled and left > 0 and (working := next(filter(_ready, olds), None)):
+            kept[working.name] += left  # so that scaling up works in a stall
         replicas |= kept | {current[role].name: new}
     return replicas
 
@@ -112,24 +120,18 @@ def _in_step(
     }
 
 
-def _keep_serving(needed: int, sets: Sequence[SetState], *, may_grow: bool) -> dict[str, int]:
+def _keep_serving(needed: int, sets: Sequence[SetState]) -> dict[str, int]:
     kept = dict.fromkeys((state.name for state in sets), 0)
     for count in (_ready, _serving):
         for state in sets:
             kept[state.name] += min(count(state) - kept[state.name], needed - sum(kept.values()))
-    if may_grow and (working := next(filter(_ready, sets), None)):
-        kept[working.name] += needed - sum(kept.values())  # so that scaling up works in a stall
     return kept
 
 
-def _keep_starting(most: int, sets: Sequence[SetState], kept: dict[str, int]) -> dict[str, int]:
-    """Room that nothing else wants goes to old pods that may yet turn Ready."""
-    kept = dict(kept)
-    for state in sets:
-        if not state.failing:
-            more = min(state.replicas - kept[state.name], most - sum(kept.values()))
-            kept[state.name] += max(0, more)
-    return kept
+def _is_hopeless(state: SetState, sets: Sequence[SetState]) -> bool:
+    """Its pods that are not Ready crash, or wait for a decode pod that will never come."""
+    peers = (s.replicas for s in sets if (s.role, s.revision) == ("decode", state.revision))
+    return state.failing or (state.role == "prefill" and not any(peers))
 
 
 def _most_useful_first(

@@ -50,7 +50,9 @@ def next_replicas(
             proven=len(proven),
             recovering=sum(is_recovering(pod, now) for pod in pod_set.active),
             needs_room=pod_set.needs_room,
-            failing=not pod_set.needs_room and any(failures(pod_set)),
+            # A pod that its node ended says nothing about the one in its place.
+            failing=not pod_set.needs_room
+            and any(found.reason != "PodFailed" for found in failures(pod_set)),
         )
 
     states = {pod_set.name: state(pod_set) for pod_set in sets}

@@ -3,8 +3,12 @@
 Its change handlers, timers and daemons would add annotations and a finalizer to what they watch.
 """
 
+import asyncio
+import threading
 from collections.abc import Callable
-from typing import Any, Protocol
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn, Protocol
 
 import kopf
 
@@ -20,16 +24,28 @@ class Listener(Protocol):
     def __call__(self, obj: Object, *, deleted: bool) -> None: ...
 
 
-async def watch(hear: Listener, namespace: str | None, *, on_stop: Callable[[], None]) -> None:
-    """Runs until SIGTERM or SIGINT. `on_stop` should end our tasks, or kopf waits 5 s for them."""
-    registry, settings = kopf.OperatorRegistry(), _settings()
+class WatchError(Exception):
+    pass
+
+
+async def watch(hear: Listener, namespace: str | None) -> NoReturn:
+    """kopf gets a thread and a loop of its own, which nothing waits for.
+
+    When it stops it cancels every task of its loop, and after a failed watch it can hang there.
+    """
+    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+    def pass_on(call: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # our loop has closed
+            loop.call_soon_threadsafe(call)
 
     async def changed(event: kopf.RawEvent, **_: Any) -> None:
-        hear(dict(event["object"]), deleted=event["type"] == "DELETED")
+        pass_on(partial(hear, dict(event["object"]), deleted=event["type"] == "DELETED"))
 
     async def stopping(**_: Any) -> None:
-        on_stop()
+        pass_on(ended.set)
 
+    registry, settings = kopf.OperatorRegistry(), _settings()
     kopf.on.cleanup(registry=registry)(stopping)
     kopf.on.login(registry=registry)(kopf.login_via_client)
     for kind in KINDS:
@@ -38,13 +54,21 @@ async def watch(hear: Listener, namespace: str | None, *, on_stop: Callable[[], 
         # Filter in the API server, or every pod of the cluster would stream through here.
         settings.watching.label_selectors[RESOURCES[kind]] = DEPLOYMENT_LABEL
 
-    await kopf.operator(
-        registry=registry,
-        settings=settings,
-        clusterwide=namespace is None,
-        namespaces=[namespace] if namespace else [],
-        standalone=True,
-    )
+    def run() -> None:
+        try:
+            kopf.run(
+                registry=registry,
+                settings=settings,
+                clusterwide=namespace is None,
+                namespaces=[namespace] if namespace else [],
+                standalone=True,
+            )
+        finally:
+            pass_on(ended.set)
+
+    threading.Thread(target=run, name="kopf", daemon=True).start()
+    await ended.wait()
+    raise WatchError("a watch has failed for good; the log above has the cause")
 
 
 def _settings() -> kopf.OperatorSettings:

@@ -1,11 +1,13 @@
 """Real pods leave a deployment in every way, and its clients notice nothing."""
 
+from contextlib import contextmanager
+
 import pytest
 
 from pdserve_operator.objects import name_of, uid_of
 from tests.cluster.cluster import wait_for
-from tests.cluster.load import Load
-from tests.cluster.workspace import OWNER, tiny_manifest
+from tests.cluster.load import TOKENS, Load
+from tests.cluster.workspace import ENGINE, OWNER, tiny_manifest
 
 ROLES = ("prefill", "decode", "router")
 PROMPT = "a prompt that fills a few blocks of the cache"
@@ -31,6 +33,15 @@ def wait_gone(space, pods):
     wait_for("the pods to end", lambda: uids.isdisjoint(map(uid_of, space.children("pods"))))
 
 
+@contextmanager
+def no_stream_cut(space, router):
+    """Failover would hide a drain that does not work."""
+    before = space.router_status(router)["counters"]
+    yield
+    after = space.router_status(router)["counters"]
+    assert (after["resumes"], after["failures"]) == (before["resumes"], before["failures"])
+
+
 def lease(space, prefill):
     body = {"prompt": PROMPT, "kv_transfer_params": {"do_remote_decode": True}}
     return call(space, prefill, body)["kv_transfer_params"]
@@ -45,18 +56,32 @@ def call(space, pod, body):
 
 def test_an_eviction_of_each_role(space, models):
     victims = [space.pods(role)[0] for role in ROLES]
-    with Load(space, models):
+    with no_stream_cut(space, space.pods("router")[1]), Load(space, models):
         for pod in victims:
             wait_for("the budget to allow it", lambda pod=pod: space.evict(pod))
         wait_gone(space, victims)
 
 
 def test_a_forced_delete_of_prefill_and_decode(space, models):
-    victims = [name_of(space.pods(role)[0]) for role in ("prefill", "decode")]
-    with Load(space, models) as load:
-        space.kubectl("delete", "pods", *victims, "--force", "--grace-period=0")
-        wait_for("their endpoints to go", lambda: space.ready_endpoints().isdisjoint(victims))
-        load.wait_for_more(20)
+    def resumes():
+        return sum(space.router_status(pod)["counters"]["resumes"] for pod in space.pods("router"))
+
+    before, victims = resumes(), [space.pods(role)[0] for role in ("prefill", "decode")]
+    at_rest = space.pod_status(victims[1])["counters"]["generatedTokens"]
+    with Load(space, models, clients=4):
+
+        def stuck_in_mid_stream():
+            """Otherwise its short streams would end within the kubelet's last seconds of grace."""
+            space.signal(victims[1], ENGINE, "SIGSTOP")
+            counters = space.pod_status(victims[1])["counters"]
+            if (counters["generatedTokens"] - at_rest) % TOKENS:
+                return True
+            space.signal(victims[1], ENGINE, "SIGCONT")
+            return False
+
+        wait_for("a stream to be caught", stuck_in_mid_stream)
+        space.kubectl("delete", "pods", *map(name_of, victims), "--force", "--grace-period=0")
+        wait_for("a stream to be carried on", lambda: resumes() > before)
 
 
 def test_a_restart_on_the_same_address_refuses_old_leases_and_restarts_nothing_else(space, models):
@@ -100,5 +125,8 @@ def test_a_deleted_prefill_pod_stays_until_its_lease_is_pulled(space):
 
 def test_a_scale_down_of_each_role(space, models):
     with Load(space, models):
-        space.edit(**{role: {"replicas": 1} for role in ROLES})
-        wait_for("three pods to end", lambda: len(space.children("pods")) == 3)
+        space.edit(router={"replicas": 1})
+        wait_for("a router to end", lambda: len(space.children("pods", "router")) == 1)
+        with no_stream_cut(space, *space.pods("router")):
+            space.edit(prefill={"replicas": 1}, decode={"replicas": 1})
+            wait_for("two more pods to end", lambda: len(space.children("pods")) == 3)

@@ -1,5 +1,6 @@
 """The operator as it is installed: its Lease, its liveness, its scope and its removal."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ from tests.support.pods import Server, free_port
 from tests.unit.operator_tests.builders import REPO
 
 NO_PODS = {role: {"replicas": 0} for role in ("prefill", "decode", "router")}
-DEAF = "the watch on Service, ServiceAccount misses changes that lists show\n"
+DEAF = "the watch on Service misses changes that lists show\n"
 CHART = (REPO / "charts/pdserve", f"--values={REPO / 'hack/dev-values.yaml'}")
 
 
@@ -88,8 +89,10 @@ def check_liveness_fails_with_a_dead_watch(space, folder):
     command = [Path(sys.executable).with_name("pdserve"), "operator", "--resync-seconds=2"]
     command += [f"--namespace={space.namespace}", f"--health-port={port}"]
     with Server(command, port, {"KUBECONFIG": str(folder / "kubeconfig")}) as operator:
+        changes = itertools.count()
 
         def complaint():
+            space.kubectl("annotate", "--overwrite", "service/chat", f"change={next(changes)}")
             answer = operator.get("/healthz")
             return answer is not None and answer.status_code == 500 and answer.text
 

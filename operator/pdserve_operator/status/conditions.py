@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pdserve_operator.api import Condition, RoleStatus, Status
-from pdserve_operator.api.names import NO_PEER, POD_ROLES, TRANSFER_GATE, PodRole
+from pdserve_operator.api.names import MODEL_ROLES, NO_PEER, POD_ROLES, TRANSFER_GATE, PodRole
 from pdserve_operator.fleet import PodSet, is_ready
 from pdserve_operator.objects import Object, condition_of, name_of
 from pdserve_operator.status.diagnosis import Finding, failures, waiting_for
@@ -109,8 +109,9 @@ def _ready(sets: Sequence[PodSet], role: PodRole) -> int:
 
 
 def _serving(parent: Object, target: Target, sets: Sequence[PodSet]) -> Finding:
-    if target.replicas.get("prefill") and not _ready(sets, "prefill"):
-        return Finding("DecodeOnly", "no prefill pod is Ready, so decode pods do their own prefill")
+    prefill, decode = ({s.revision for s in sets if s.role == r and s.ready} for r in MODEL_ROLES)
+    if target.replicas.get("prefill") and prefill.isdisjoint(decode):
+        return Finding("DecodeOnly", "decode pods have no Ready prefill pod, and do both halves")
     host = f"{name_of(parent)}.{parent['metadata']['namespace']}"
     return Finding("Serving", f"http://{host}:{HTTP_PORT}/v1")
 

@@ -13,6 +13,7 @@ PENDING, STARTING, CACHE_READY, READY = range(4)
 class Pod:
     stage: int = PENDING
     verified: bool = False
+    crashed: bool = False  # it counts as failing until it is Ready again
 
 
 @dataclass
@@ -147,5 +148,6 @@ class ModelCluster:
             ready=one.ready,
             proven=sum(pod.stage == READY and pod.verified for pod in one.pods),
             needs_room=PENDING in stages and not self._gpu_is_free(),
-            failing=STARTING in stages and one.role in one.revision,
+            failing=(STARTING in stages and one.role in one.revision)
+            or any(pod.crashed and pod.stage != READY for pod in one.pods),
         )

@@ -9,7 +9,7 @@ from pdserve_operator.api.names import MODEL_ROLES, POD_ROLES
 from pdserve_operator.api.spec import RolloutSpec
 from pdserve_operator.plan import Budget, SetState, plan
 from pdserve_operator.rollout import budgets
-from tests.unit.operator_tests.model_cluster import ModelCluster, Pod
+from tests.unit.operator_tests.model_cluster import STARTING, ModelCluster, Pod
 
 SIZES = list(itertools.product(range(1, 6), repeat=2))
 BUDGETS = [pair for pair in itertools.product(range(6), repeat=2) if any(pair)]
@@ -90,7 +90,7 @@ def test_budgets_hold_through_random_histories(seed):
 
 def happen(rng, cluster):
     role = rng.choice(MODEL_ROLES)
-    match rng.choice(["revise", "revise", "break", "edit", "scale", "budget", "kill"]):
+    match rng.choice(["revise", "revise", "break", "edit", "scale", "budget", "kill", "kill"]):
         case "revise":
             cluster.revision = rng.choice("abc")  # now and then a revert
         case "break":
@@ -104,7 +104,9 @@ def happen(rng, cluster):
         case "kill":
             if occupied := [one for one in cluster.sets.values() if one.pods]:
                 pods = rng.choice(occupied).pods
-                pods[rng.randrange(len(pods))] = Pod()
+                index = rng.randrange(len(pods))
+                crashes = pods[index].stage > STARTING and rng.random() < 0.5
+                pods[index] = Pod(STARTING, crashed=True) if crashes else Pod()
 
 
 def test_one_new_pod_of_each_role_starts_before_either_is_waited_for():
@@ -144,9 +146,32 @@ def test_scaling_up_during_a_stall_grows_the_revision_that_works():
     assert cluster.ready("decode") == 4
 
 
-def planned(old, *, decode=2, **new):
+def test_a_crash_late_in_a_rollout_takes_no_ready_pod_of_the_other_role():
+    cluster = ModelCluster(1, 5, surge=1, unavailable=0)
+    cluster.revision = "b"
+    cluster.reconcile()
+    while cluster.sets["b/decode/0"].ready < 4:
+        cluster.move(*cluster.moves()[0])
+        cluster.reconcile()
+    cluster.sets["b/prefill/0"].pods[0] = Pod(STARTING, crashed=True)
+    cluster.settle()
+    assert cluster.finished
+
+
+@pytest.mark.parametrize("role", MODEL_ROLES)
+@pytest.mark.parametrize(("revision", "spare", "crashed"), [("b", 0, False), ("decode", 9, True)])
+def test_an_old_pod_that_is_lost_in_a_stall_is_replaced(role, revision, spare, crashed):
+    cluster = ModelCluster(1, 1, surge=1, unavailable=0, spare_gpus=spare)
+    cluster.revision = revision
+    cluster.settle()
+    cluster.sets[f"a/{role}/0"].pods[0] = Pod(STARTING, crashed=crashed)
+    cluster.settle()
+    assert cluster.sets[f"a/{role}/0"].ready == 1
+
+
+def planned(old, *, decode=2, router=1, **new):
     return plan(
-        budgets=budgets(RolloutSpec(), {"prefill": 0, "decode": decode, "router": 1}),
+        budgets=budgets(RolloutSpec(), {"prefill": 0, "decode": decode, "router": router}),
         current={r: SetState(name=r, role=r, revision="b", **new.get(r, {})) for r in POD_ROLES},
         old=[
             SetState(name=f"old {r}", role=r, revision="a", **fields) for r, fields in old.items()
@@ -162,6 +187,7 @@ def test_old_pods_are_kept_through_a_blip():
 def test_routers_are_replaced_only_for_a_revision_that_serves():
     old = {role: {"replicas": 1, "ready": 1} for role in ("decode", "router")}
     assert (planned(old)["old router"], planned(old)["router"]) == (1, 0)
+    assert (planned(old, router=4)["old router"], planned(old, router=4)["router"]) == (4, 0)
     assert planned(old, decode=0)["old router"] == 0
 
 

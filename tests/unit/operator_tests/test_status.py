@@ -12,7 +12,7 @@ PARENT = {"metadata": {"name": "chat", "namespace": "team", "generation": 3}}
 
 def replica_set(role, name=None, conditions=()):
     return {
-        "metadata": {"name": name or role},
+        "metadata": {"name": name or role, "labels": {}},
         "spec": {"replicas": 1, "selector": {"matchLabels": {"pdserve.dev/role": role}}},
         "status": {"conditions": list(conditions)},
     }
