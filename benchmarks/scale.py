@@ -28,7 +28,7 @@ from tests.support.waiting import wait_for
 
 DEADLINE_SECONDS = 900
 REST_SECONDS = 65  # two full lists
-OUR_WRITES = {f"{plural}/" for plural in [*CHILD_KINDS, "events"]} | {
+OUR_WRITES = {f"{plural}/" for plural in CHILD_KINDS} | {
     "pddeployments/status",
     "pods/status",
     "replicasets/scale",
@@ -93,6 +93,11 @@ def time_when_applied(space: Workspace, count: int) -> float:
     raise TimeoutError(f"only {seen} ReplicaSets after {DEADLINE_SECONDS} s")
 
 
+def our_events(space: Workspace) -> int:
+    """Counted apart, since Kubernetes' own controllers write events too."""
+    return len(space.cluster.find("events", space.namespace, fieldSelector="source=pdserve"))
+
+
 def with_operator(cluster: Cluster, count: int, rest_seconds: float) -> Run:
     with namespace(cluster) as space, ThreadPoolExecutor() as pool:
         port = free_port()
@@ -111,7 +116,7 @@ def with_operator(cluster: Cluster, count: int, rest_seconds: float) -> Run:
             wait_for(all_serve, "every resource to serve", DEADLINE_SECONDS, every=2)
             serving = time.monotonic()
             time.sleep(5)  # for the last events
-            before = cluster.requests_made()
+            before, events = cluster.requests_made(), our_events(space)
             time.sleep(rest_seconds)
             made = cluster.requests_made() - before
             writes = sum(
@@ -119,6 +124,7 @@ def with_operator(cluster: Cluster, count: int, rest_seconds: float) -> Run:
                 for (verb, resource), number in made.items()
                 if resource in OUR_WRITES and verb not in ("GET", "LIST", "WATCH")
             )
+            writes += our_events(space) - events
             assert operator.get("/healthz").ok
             status = Path(f"/proc/{operator.process.pid}/status").read_text()
             peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
@@ -133,7 +139,7 @@ def main() -> int:
     cluster = Cluster()
     with cluster.operator_stopped():
         small = with_operator(cluster, few, rest_seconds=0)
-        plain = with_kubectl(cluster, many)
+        plain_small, plain = (with_kubectl(cluster, count) for count in (few, many))
         large = with_operator(cluster, many, REST_SECONDS)
     growth = (large.applied_seconds / many) / (small.applied_seconds / few)
     rows = [
@@ -142,6 +148,7 @@ def main() -> int:
         Row("operator over kubectl", large.applied_seconds / plain, at_most=2),
         Row(f"operator: children of {few} applied", small.applied_seconds, "s"),
         Row(f"time per resource, {many} over {few}", growth, at_most=1.25),
+        Row("the same for kubectl", (plain / many) / (plain_small / few)),
         Row(f"operator: all {many} serving", large.serving_seconds, "s"),
         Row("operator's peak memory", large.peak_megabytes, "MB", at_most=250),
         Row(f"API writes in {REST_SECONDS} s at rest", large.writes_at_rest, at_most=0),

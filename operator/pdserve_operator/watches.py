@@ -71,12 +71,20 @@ async def watch(hear: Listener, namespace: str | None) -> NoReturn:
     raise WatchError("a watch has failed for good; the log above has the cause")
 
 
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """kopf would copy each object for change handlers, of which we have none."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
 def _settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.scanning.disabled = True  # it needs rights on CRDs and namespaces
     settings.posting.enabled = False
     # kopf strips its own finalizer from what it watches, which would undo other kopf operators.
     settings.persistence.finalizer = f"{GROUP}/unused"
+    settings.persistence.diffbase_storage = _NoDiffs()
     settings.networking.connect_timeout = REQUEST_TIMEOUT_SECONDS
     settings.watching.connect_timeout = REQUEST_TIMEOUT_SECONDS
     settings.watching.server_timeout = _WATCH_SECONDS
