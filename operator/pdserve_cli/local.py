@@ -53,6 +53,8 @@ def run(deployment: PDDeployment, port: int) -> None:
 def _programs(deployment: PDDeployment, port: int) -> list[Program]:
     """The model pods, then the router."""
     spec = deployment.spec
+    if spec.engine != "builtin":
+        raise LocalError(f"spec.engine is {spec.engine}, which runs only from its image, in a pod")
     if not spec.decode.replicas:
         raise LocalError("spec.decode.replicas is 0, so nothing could answer")
     pods = [(role, index) for role in MODEL_ROLES for index in range(spec.role(role).replicas)]

@@ -1,11 +1,12 @@
 """A deployment's live ReplicaSets and their pods, as the planner and the status see them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from pdserve_operator.api.names import (
     NO_PEER,
+    NOT_CHECKED,
     POD_ROLES,
     REVISION_LABEL,
     ROLE_LABEL,
@@ -44,6 +45,12 @@ def serves_alone(pod: Object) -> bool:
     """It passed the transfer gate only because it had no peer."""
     gate = condition_of(pod, TRANSFER_GATE)
     return (gate.get("status"), gate.get("reason")) == ("True", NO_PEER)
+
+
+def is_unchecked(pod: Object) -> bool:
+    """It passed the transfer gate with no canary. Such a pod also serves only in a pair."""
+    gate = condition_of(pod, TRANSFER_GATE)
+    return (gate.get("status"), gate.get("reason")) == ("True", NOT_CHECKED)
 
 
 def unschedulable_message(pod: Object) -> str | None:
@@ -105,6 +112,20 @@ class PodSet:
         if self.create_failure is not None and late(self.replica_set, "ReplicaFailure"):
             count += max(0, self.replicas - len(self.active))
         return count
+
+
+def usable_pods(
+    pod_set: PodSet, sets: Iterable[PodSet], unrouted: Collection[str] = ()
+) -> list[Object]:
+    """Those that are Ready and known to the routers, and have such a peer if they need one."""
+
+    def reachable(one: PodSet) -> list[Object]:
+        return [pod for pod in one.pods if is_ready(pod) and name_of(pod) not in unrouted]
+
+    peers = (s for s in sets if s.role not in (pod_set.role, "router"))
+    if any(map(is_unchecked, pods := reachable(pod_set))):
+        return pods if any(s.revision == pod_set.revision and reachable(s) for s in peers) else []
+    return pods
 
 
 def pod_sets(owner_uid: str, replica_sets: Iterable[Object], pods: list[Object]) -> list[PodSet]:

@@ -47,6 +47,7 @@ def intent_of(view: View, chart: Defaults, now: datetime) -> Intent:
         replicas={role: scaled.get(role, spec.replicas(role)) for role in POD_ROLES},
         set_names={role: name_of(obj) for role, obj in desired.items()},
         pending_defaults=render.pending_defaults(deployment, pinned, chart),
+        decodes_alone=spec.abilities.decodes_alone,
     )
     deadline = now - timedelta(seconds=spec.startup_timeout_seconds)
     overdue: dict[PodRole, int] = {

@@ -6,8 +6,7 @@ from datetime import datetime
 from pdserve_operator.api.allowance import to_pods
 from pdserve_operator.api.names import PodRole
 from pdserve_operator.api.spec import RolloutSpec
-from pdserve_operator.fleet import PodSet, is_ready, is_recovering, serves_alone
-from pdserve_operator.objects import name_of
+from pdserve_operator.fleet import PodSet, is_recovering, is_unchecked, serves_alone, usable_pods
 from pdserve_operator.plan import Budget, SetState, plan
 from pdserve_operator.status import Target
 from pdserve_operator.status.diagnosis import failures
@@ -36,10 +35,8 @@ def next_replicas(
     def state(pod_set: PodSet) -> SetState:
         proven = [
             pod
-            for pod in pod_set.pods
-            if is_ready(pod)
-            and name_of(pod) not in unrouted
-            and not (target.replicas["prefill"] and serves_alone(pod))
+            for pod in usable_pods(pod_set, sets, unrouted)
+            if not (target.replicas["prefill"] and serves_alone(pod))
         ]
         return SetState(
             name=pod_set.name,
@@ -60,4 +57,20 @@ def next_replicas(
         role: states.pop(name, SetState(name=name, role=role, revision=target.revision or ""))
         for role, name in target.set_names.items()
     }
-    return plan(budgets=budgets(rollout, target.replicas), current=current, old=[*states.values()])
+    old = [*states.values()]
+    replicas = plan(budgets=budgets(rollout, target.replicas), current=current, old=old)
+    if not target.replicas["prefill"]:
+        replicas |= _prefill_still_needed(target, sets, replicas)
+    return replicas
+
+
+def _prefill_still_needed(
+    target: Target, sets: Sequence[PodSet], replicas: Mapping[str, int]
+) -> dict[str, int]:
+    """A spec with no prefill pods has no budget for them, but old decode pods may need theirs."""
+    paired = {
+        s.revision
+        for s in sets
+        if s.role == "decode" and replicas[s.name] and any(map(is_unchecked, s.pods))
+    } - {target.revision}
+    return {s.name: s.replicas for s in sets if s.role == "prefill" and s.revision in paired}

@@ -6,7 +6,7 @@ import pytest
 
 from pdserve_operator.api import PDDeployment
 from tests.unit.operator_tests.builders import REPO, manifest
-from tests.unit.operator_tests.invalid_specs import INVALID_NAMES, INVALID_SPECS
+from tests.unit.operator_tests.invalid_specs import FASTDEPLOY, INVALID_NAMES, INVALID_SPECS
 
 
 def dry_run(cluster, resource):
@@ -40,6 +40,8 @@ def test_a_name_that_no_service_can_have_is_refused(cluster, name):
     "spec",
     [
         {},
+        FASTDEPLOY,
+        FASTDEPLOY | {"decode": {"args": ["--timeout=9", "--seed", "-1", "--model-impl", "auto"]}},
         {
             "model": {"name": "/models", "volume": {"nfs": {"server": "a", "path": "/b"}}},
             "prefill": {"replicas": 0},

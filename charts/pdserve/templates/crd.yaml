@@ -76,12 +76,101 @@ spec:
                 is
               rule: '!has(self.model.volume) || (self.model.name + ''/'').startsWith(''/models/'') ||
                 (has(self.speculative) && has(self.speculative.model) && (self.speculative.model + ''/'').startsWith(''/models/''))'
+            - fieldPath: .transfer.backend
+              message: the builtin engine moves KV by zmq or nixl
+              rule: self.engine != 'builtin' || (!has(self.transfer.backend) || self.transfer.backend
+                in ['zmq', 'nixl'])
+            - fieldPath: .transfer.backend
+              message: the fastdeploy engine moves KV by rdma
+              rule: self.engine != 'fastdeploy' || (!has(self.transfer.backend) || self.transfer.backend
+                in ['rdma'])
             - fieldPath: .prefill.gpus
               message: the builtin engine uses at most 1 GPU per pod
-              rule: self.engine != 'builtin' || self.prefill.gpus <= 1
+              rule: self.engine != 'builtin' || (self.prefill.gpus <= 1)
             - fieldPath: .decode.gpus
               message: the builtin engine uses at most 1 GPU per pod
-              rule: self.engine != 'builtin' || self.decode.gpus <= 1
+              rule: self.engine != 'builtin' || (self.decode.gpus <= 1)
+            - fieldPath: .model.quantization
+              message: the builtin engine does not quantise weights
+              rule: self.engine != 'builtin' || (!has(self.model.quantization))
+            - fieldPath: .image
+              message: 'is required for the fastdeploy engine: FastDeploy 2.5 or later'
+              rule: self.engine != 'fastdeploy' || (has(self.image))
+            - fieldPath: .prefill.gpus
+              message: FastDeploy needs 1 to 8 GPUs per pod
+              rule: self.engine != 'fastdeploy' || (self.prefill.gpus >= 1 && self.prefill.gpus <= 8)
+            - fieldPath: .prefill.maxSequences
+              message: FastDeploy takes at most 256
+              rule: self.engine != 'fastdeploy' || (self.prefill.maxSequences <= 256)
+            - fieldPath: .prefill.args
+              message: may not hold, in full or abbreviated, -tp --model --served-model-name --max-model-len
+                --max-num-seqs --block-size --quantization --speculative-config --tensor-parallel-size
+                --splitwise-role --router --port --metrics-port --engine-worker-queue-port --cache-queue-port
+                --pd-comm-port --rdma-comm-ports --cache-transfer-protocol --timeout-graceful-shutdown
+                --host --api-key --config --revision --model-config-name --scheduler-name --ips --data-parallel-size
+                --local-data-parallel-id
+              rule: self.engine != 'fastdeploy' || (!self.prefill.args.exists(a, a.matches('^-tp?(=|$)')
+                || (a.startsWith('--') && ' --model --served-model-name --max-model-len --max-num-seqs
+                --block-size --quantization --speculative-config --tensor-parallel-size --splitwise-role
+                --router --port --metrics-port --engine-worker-queue-port --cache-queue-port --pd-comm-port
+                --rdma-comm-ports --cache-transfer-protocol --timeout-graceful-shutdown --host --api-key
+                --config --revision --model-config-name --scheduler-name --ips --data-parallel-size --local-data-parallel-id'.contains('
+                ' + a.find('^[^=]*')) && !a.matches('^--timeout(=|$)'))))
+            - fieldPath: .decode.gpus
+              message: FastDeploy needs 1 to 8 GPUs per pod
+              rule: self.engine != 'fastdeploy' || (self.decode.gpus >= 1 && self.decode.gpus <= 8)
+            - fieldPath: .decode.maxSequences
+              message: FastDeploy takes at most 256
+              rule: self.engine != 'fastdeploy' || (self.decode.maxSequences <= 256)
+            - fieldPath: .decode.args
+              message: may not hold, in full or abbreviated, -tp --model --served-model-name --max-model-len
+                --max-num-seqs --block-size --quantization --speculative-config --tensor-parallel-size
+                --splitwise-role --router --port --metrics-port --engine-worker-queue-port --cache-queue-port
+                --pd-comm-port --rdma-comm-ports --cache-transfer-protocol --timeout-graceful-shutdown
+                --host --api-key --config --revision --model-config-name --scheduler-name --ips --data-parallel-size
+                --local-data-parallel-id
+              rule: self.engine != 'fastdeploy' || (!self.decode.args.exists(a, a.matches('^-tp?(=|$)')
+                || (a.startsWith('--') && ' --model --served-model-name --max-model-len --max-num-seqs
+                --block-size --quantization --speculative-config --tensor-parallel-size --splitwise-role
+                --router --port --metrics-port --engine-worker-queue-port --cache-queue-port --pd-comm-port
+                --rdma-comm-ports --cache-transfer-protocol --timeout-graceful-shutdown --host --api-key
+                --config --revision --model-config-name --scheduler-name --ips --data-parallel-size --local-data-parallel-id'.contains('
+                ' + a.find('^[^=]*')) && !a.matches('^--timeout(=|$)'))))
+            - fieldPath: .prefill.gpus
+              message: must equal decode.gpus, since each rank sends its KV to the same rank
+              rule: self.engine != 'fastdeploy' || (self.prefill.gpus == self.decode.gpus)
+            - fieldPath: .prefill.replicas
+              message: may be 0 only with decode.replicas, since FastDeploy's decode pods cannot serve
+                alone
+              rule: self.engine != 'fastdeploy' || (self.prefill.replicas > 0 || self.decode.replicas
+                == 0)
+            - fieldPath: .model.name
+              message: FastDeploy hands it to a shell, so it may hold only letters, digits and /._@+=:-
+              rule: self.engine != 'fastdeploy' || (self.model.name.matches('^[A-Za-z0-9/._@+=:-]+$'))
+            - fieldPath: .speculative.model
+              message: FastDeploy hands it to a shell, so it may hold only letters, digits and /._@+=:-
+              rule: self.engine != 'fastdeploy' || (!has(self.speculative) || !has(self.speculative.model)
+                || self.speculative.model.matches('^[A-Za-z0-9/._@+=:-]+$'))
+            - fieldPath: .speculative.method
+              message: must be mtp for the fastdeploy engine
+              rule: self.engine != 'fastdeploy' || (!has(self.speculative) || self.speculative.method
+                == 'mtp')
+            - fieldPath: .model.maxLength
+              message: FastDeploy needs at least 16
+              rule: self.engine != 'fastdeploy' || (!has(self.model.maxLength) || self.model.maxLength
+                >= 16)
+            - fieldPath: .cache.dtype
+              message: FastDeploy has no such setting; with auto its cache has the model's type
+              rule: self.engine != 'fastdeploy' || (self.cache.dtype != 'bfloat16')
+            - fieldPath: .cache.size
+              message: FastDeploy takes no size; put --gpu-memory-utilization in args
+              rule: self.engine != 'fastdeploy' || (!has(self.cache.size))
+            - fieldPath: .cache.blockSize
+              message: FastDeploy's blocks hold 64 tokens; leave it out
+              rule: self.engine != 'fastdeploy' || (self.cache.blockSize in [16, 64])
+            - fieldPath: .router.minHandoffChars
+              message: FastDeploy sends every prompt through prefill; leave it out
+              rule: self.engine != 'fastdeploy' || (self.router.minHandoffChars in [0, 64])
             - fieldPath: .prefill.gpus
               message: must be 0 exactly when decode.gpus is, since a CPU and a GPU cannot share KV
               rule: self.prefill.replicas == 0 || (self.prefill.gpus == 0) == (self.decode.gpus == 0)
@@ -116,8 +205,15 @@ spec:
                   maxLength:
                     minimum: 2
                     type: integer
-                    description: The most tokens in a prompt and its answer together; by default the model's
-                      own limit.
+                    description: 'The most tokens in a prompt and its answer together; by default the
+                      model''s own limit.
+
+                      With the fastdeploy engine the default is FastDeploy''s, 2048.'
+                  quantization:
+                    pattern: ^[a-z0-9_]{1,32}(/[a-z0-9_]{1,32})?$
+                    type: string
+                    description: 'fastdeploy only: a weight type such as wint8, or dense/experts, such
+                      as wint8/wint4.'
                   tokenSecret:
                     required:
                     - name
@@ -142,10 +238,11 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
               engine:
                 default: builtin
-                description: What runs the model.
-                type: string
+                description: 'What runs the model: our own engine, or FastDeploy 2.5 or later from `image`.'
                 enum:
                 - builtin
+                - fastdeploy
+                type: string
               image:
                 maxLength: 1024
                 minLength: 1
@@ -203,7 +300,9 @@ spec:
                     default: []
                     description: Extra flags for the engine, such as ["--threads", "4"].
                     items:
+                      maxLength: 2048
                       type: string
+                    maxItems: 100
                     type: array
                   podTemplate:
                     type: object
@@ -285,7 +384,9 @@ spec:
                     default: []
                     description: Extra flags for the engine, such as ["--threads", "4"].
                     items:
+                      maxLength: 2048
                       type: string
+                    maxItems: 100
                     type: array
                   podTemplate:
                     type: object
@@ -331,7 +432,7 @@ spec:
                     type: string
                   blockSize:
                     default: 16
-                    description: Tokens per block.
+                    description: Tokens per block. With the fastdeploy engine it is always 64.
                     maximum: 1024
                     minimum: 1
                     type: integer
@@ -376,11 +477,13 @@ spec:
                 description: How KV moves between pods.
                 properties:
                   backend:
-                    type: string
-                    description: What carries KV from prefill to decode; by default the engine's own choice,
-                      zmq.
                     enum:
                     - zmq
+                    - nixl
+                    - rdma
+                    type: string
+                    description: 'What carries KV to decode: zmq (the default) or nixl for builtin, rdma
+                      for fastdeploy.'
               router:
                 type: object
                 default: {}
@@ -445,8 +548,10 @@ spec:
                         x-kubernetes-preserve-unknown-fields: true
                   minHandoffChars:
                     default: 64
-                    description: A shorter prompt goes straight to a decode pod. 0 sends every prompt
-                      through prefill.
+                    description: 'A shorter prompt goes straight to a decode pod. 0 sends every prompt
+                      through prefill,
+
+                      as the fastdeploy engine always does.'
                     minimum: 0
                     type: integer
                   service:
@@ -637,7 +742,9 @@ spec:
                 - type
                 x-kubernetes-list-type: map
                 description: 'Ready: it can serve. Progressing: pods differ from the spec. Degraded: something
-                  fails.'
+                  fails.
+
+                  TransferVerified: present, as Unknown, while pods run whose engine cannot move a canary.'
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63 && self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
           message: 'metadata.name must be a valid Service name: at most 63 lower-case letters, digits

@@ -19,13 +19,20 @@ TEMPLATE_LABEL = f"{GROUP}/template"  # tells apart the ReplicaSets of one role 
 DEFAULTS_ANNOTATION = f"{GROUP}/defaults"
 CACHE_READY_GATE = f"{GROUP}/cache-ready"
 TRANSFER_GATE = f"{GROUP}/transfer-verified"
+# Reasons of a closed gate that are no failure of the pod's own.
+CACHE_NOT_READY = "CacheNotReady"
+NOT_RUNNING = "ContainerNotRunning"
+UNREACHABLE = "Unreachable"
 # Reasons of the transfer gate.
 NO_PEER = "NoPeer"
+NOT_CHECKED = "NotChecked"  # the engine cannot move a canary; only fingerprints were compared
 FINGERPRINT_MISMATCH = "FingerprintMismatch"
 TRANSFER_FAILED = "TransferFailed"
 TRANSFER_FAILURES = (FINGERPRINT_MISMATCH, TRANSFER_FAILED)
 
 RUNTIME_CONTAINER = "runtime"
+SUPERVISOR_CONTAINER = "supervisor"  # a sidecar, where the image of `runtime` is not ours
+FETCH_CONTAINER = "fetch"
 ROUTER_CONTAINER = "router"
 GPU_RESOURCE = "nvidia.com/gpu"
 MODEL_MOUNT = "/models"

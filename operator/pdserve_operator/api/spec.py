@@ -10,12 +10,15 @@ from pydantic import Field
 
 from pdserve_operator.api.allowance import Allowance
 from pdserve_operator.api.base import ApiModel, Rule
+from pdserve_operator.api.engine_rules import ENGINE_RULES
 from pdserve_operator.api.names import GPU_RESOURCE, MODEL_MOUNT, PodRole
 from pdserve_operator.api.quantity import ByteQuantity, Quantity
-from pdserve_runtime.contract import CacheDtype, Device, Role
+from pdserve_runtime.contract import ENGINES, Abilities, CacheDtype, Device, EngineName, Role
 
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
 Replicas = Annotated[int, Field(ge=0, le=10_000)]
+# Bounded, since the API server refuses a rule whose cost it cannot bound.
+Args = Annotated[list[Annotated[str, Field(max_length=2048)]], Field(max_length=100)]
 
 
 class SecretKey(ApiModel):
@@ -33,7 +36,12 @@ class ModelSpec(ApiModel):
     served_name: Text | None = None
     """What clients send as `model`; by default `name`. Keeps a stable name as weights change."""
     max_length: Annotated[int, Field(ge=2)] | None = None
-    """The most tokens in a prompt and its answer together; by default the model's own limit."""
+    """The most tokens in a prompt and its answer together; by default the model's own limit.
+    With the fastdeploy engine the default is FastDeploy's, 2048."""
+    quantization: Annotated[str, Field(pattern=r"^[a-z0-9_]{1,32}(/[a-z0-9_]{1,32})?$")] | None = (
+        None
+    )
+    """fastdeploy only: a weight type such as wint8, or dense/experts, such as wint8/wint4."""
     token_secret: SecretKey | None = None
     """Where to find the Hub token for a gated or private model."""
     volume: dict[str, Any] | None = None
@@ -83,7 +91,7 @@ class RoleSpec(ApiModel):
     """Requests and limits of the `runtime` container, GPUs aside."""
     max_sequences: Annotated[int, Field(ge=1)] = 32
     """The most requests that one pod works on at a time."""
-    args: list[str] = []
+    args: Args = []
     """Extra flags for the engine, such as ["--threads", "4"]."""
     pod_template: PodTemplate = PodTemplate()
     """A strategic merge over the generated pod. It cannot remove our labels, gates or probes."""
@@ -108,7 +116,7 @@ class CacheSpec(ApiModel):
     dtype: CacheDtype = "auto"
     """How K and V are stored. `auto` is the compute type."""
     block_size: Annotated[int, Field(ge=1, le=1024)] = 16
-    """Tokens per block."""
+    """Tokens per block. With the fastdeploy engine it is always 64."""
     size: ByteQuantity | None = None
     """Bytes per pod, such as 8Gi; by default what the weights and activations leave free."""
 
@@ -132,8 +140,8 @@ class SpeculativeSpec(ApiModel):
 
 
 class TransferSpec(ApiModel):
-    backend: Literal["zmq"] | None = None
-    """What carries KV from prefill to decode; by default the engine's own choice, zmq."""
+    backend: Literal["zmq", "nixl", "rdma"] | None = None
+    """What carries KV to decode: zmq (the default) or nixl for builtin, rdma for fastdeploy."""
 
 
 class ServiceSpec(ApiModel):
@@ -151,7 +159,8 @@ class RouterSpec(ApiModel):
     pod_template: PodTemplate = PodTemplate()
     """A strategic merge over the generated pod. It cannot remove our labels or probes."""
     min_handoff_chars: Annotated[int, Field(ge=0)] = 64
-    """A shorter prompt goes straight to a decode pod. 0 sends every prompt through prefill."""
+    """A shorter prompt goes straight to a decode pod. 0 sends every prompt through prefill,
+    as the fastdeploy engine always does."""
     service: ServiceSpec = ServiceSpec()
     """The Service that clients call. It has the resource's name, and port 8000."""
 
@@ -176,15 +185,6 @@ class RolloutSpec(ApiModel):
     )
 
 
-def _one_gpu_at_most(role: Role) -> Rule:
-    return Rule(
-        field=f"{role}.gpus",
-        message="the builtin engine uses at most 1 GPU per pod",
-        cel=f"self.engine != 'builtin' || self.{role}.gpus <= 1",
-        holds=lambda spec: spec.engine != "builtin" or spec.role(role).gpus <= 1,
-    )
-
-
 _VOLUME_IS_READ = Rule(
     field="model.name",
     message=f"must be {MODEL_MOUNT} or a path under it, where model.volume is mounted,"
@@ -202,8 +202,8 @@ _VOLUME_IS_READ = Rule(
 class Spec(ApiModel):
     model: ModelSpec
     """The weights to serve."""
-    engine: Literal["builtin"] = "builtin"
-    """What runs the model."""
+    engine: EngineName = "builtin"
+    """What runs the model: our own engine, or FastDeploy 2.5 or later from `image`."""
     image: Text | None = None
     """The image of the model pods; by default the chart's CPU or GPU runtime image."""
     prefill: RoleSpec = RoleSpec()
@@ -227,8 +227,7 @@ class Spec(ApiModel):
 
     rules = (
         _VOLUME_IS_READ,
-        _one_gpu_at_most("prefill"),
-        _one_gpu_at_most("decode"),
+        *ENGINE_RULES,
         Rule(
             field="prefill.gpus",
             message="must be 0 exactly when decode.gpus is, since a CPU and a GPU cannot share KV",
@@ -238,6 +237,14 @@ class Spec(ApiModel):
             ),
         ),
     )
+
+    @property
+    def abilities(self) -> Abilities:
+        return ENGINES[self.engine]
+
+    @property
+    def transport(self) -> str:
+        return self.transfer.backend or self.abilities.transports[0]
 
     @property
     def weight_sources(self) -> list[str]:

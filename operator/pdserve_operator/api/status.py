@@ -59,4 +59,5 @@ class Status(Report):
     router: RoleStatus | None = None
     """The router pods."""
     conditions: Conditions | None = None
-    """Ready: it can serve. Progressing: pods differ from the spec. Degraded: something fails."""
+    """Ready: it can serve. Progressing: pods differ from the spec. Degraded: something fails.
+    TransferVerified: present, as Unknown, while pods run whose engine cannot move a canary."""

@@ -9,7 +9,7 @@ import aiohttp
 from pdserve_operator.api.names import TRANSFER_FAILED
 from pdserve_operator.readiness.calls import call, url_of
 from pdserve_operator.readiness.gate import Unreachable
-from pdserve_operator.readiness.transfer_gate import Life, Member, is_verified, mismatch, pair_of
+from pdserve_operator.readiness.transfer_gate import Life, Member, has_passed, mismatch, pair_of
 from pdserve_operator.status import Finding
 from pdserve_runtime.contract import (
     CANARY_OFFER_ROUTE,
@@ -37,7 +37,7 @@ class Canaries:
         ready = [member for member in members if member.cache]
         self._forget_all_but(ready)
         for member in ready:
-            if member.life in self._busy or is_verified(member, self.outcomes):
+            if member.life in self._busy or has_passed(member, self.outcomes):
                 continue
             peers = [peer for peer in ready if member.pairs_with(peer)]
             peer = min(
@@ -63,7 +63,8 @@ class Canaries:
         pair = pair_of(member, peer)
         prefill, decode = (member, peer) if member.role == "prefill" else (peer, member)
         failure = mismatch(prefill, decode)
-        if failure is None and (cause := await self._move(prefill, decode)):
+        can_move = member.abilities.moves_canary
+        if failure is None and can_move and (cause := await self._move(prefill, decode)):
             message = f"{decode.title} cannot pull a canary from {prefill.title}: {cause}"
             failure = Finding(TRANSFER_FAILED, message)
         if self.outcomes.get(pair, True) is not None:  # a pass that came meanwhile stands

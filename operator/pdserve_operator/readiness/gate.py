@@ -6,7 +6,14 @@ the cache incarnation that it vouches for, and holds for those alone.
 
 from typing import NamedTuple
 
-from pdserve_operator.api.names import CACHE_READY_GATE, RUNTIME_CONTAINER
+from pdserve_operator.api.names import (
+    CACHE_NOT_READY,
+    CACHE_READY_GATE,
+    NOT_RUNNING,
+    RUNTIME_CONTAINER,
+    SUPERVISOR_CONTAINER,
+    UNREACHABLE,
+)
 from pdserve_operator.objects import Object, condition_of
 from pdserve_runtime.contract import PodStatus
 
@@ -18,7 +25,7 @@ class Gate(NamedTuple):
 
 
 class Instance(NamedTuple):
-    """One run of a pod's runtime container."""
+    """One run of the container that holds a pod's supervisor."""
 
     address: str
     container_id: str
@@ -37,9 +44,12 @@ def has_gate(pod: Object) -> bool:
 
 def running_instance(pod: Object) -> Instance | None:
     status = pod["status"]
-    for container in status.get("containerStatuses", []):
-        running = container["name"] == RUNTIME_CONTAINER and "running" in container["state"]
-        if running and status.get("podIP"):
+    sidecars = [
+        c for c in status.get("initContainerStatuses", []) if c["name"] == SUPERVISOR_CONTAINER
+    ]
+    runtimes = [c for c in status.get("containerStatuses", []) if c["name"] == RUNTIME_CONTAINER]
+    for container in sidecars or runtimes:
+        if "running" in container["state"] and status.get("podIP"):
             return Instance(status["podIP"], container["containerID"].rpartition("/")[2][:12])
     return None
 
@@ -55,22 +65,22 @@ def wanted_gate(pod: Object, report: Report, name: str = CACHE_READY_GATE) -> Ga
     """Until the cache is ready, and while the pod is silent, the same holds for either gate."""
     current, instance = current_gate(pod, name), running_instance(pod)
     if instance is None:
-        return current and Gate(False, "ContainerNotRunning", "its container is not running")
+        return current and Gate(False, NOT_RUNNING, "its container is not running")
     vouches_for = f"in container {instance.container_id}"
     if report is None:
         stale = current and current.ready and not current.message.endswith(vouches_for)
-        return Gate(False, "CacheNotReady", "its container has restarted") if stale else current
+        return Gate(False, CACHE_NOT_READY, "its container has restarted") if stale else current
     if isinstance(report, Unreachable):
         # If the fault is on the operator's side, closing gates would stop every healthy pod.
         # The kubelet's probe covers a pod that is really gone.
         if current and current.ready and current.message.endswith(vouches_for):
             return current
-        return Gate(False, "Unreachable", f"the operator cannot read its /status: {report.cause}")
-    if report.cache:
-        return Gate(True, "CacheReady", f"incarnation {report.cache.incarnation} {vouches_for}")
+        return Gate(False, UNREACHABLE, f"the operator cannot read its /status: {report.cause}")
     if report.cause:
         return Gate(False, report.cause.reason, report.cause.message)
-    return Gate(False, "CacheNotReady", report.stage)
+    if report.cache:
+        return Gate(True, "CacheReady", f"incarnation {report.cache.incarnation} {vouches_for}")
+    return Gate(False, CACHE_NOT_READY, report.stage)
 
 
 def as_condition(gate: Gate, pod: Object, now: str, name: str = CACHE_READY_GATE) -> Object:

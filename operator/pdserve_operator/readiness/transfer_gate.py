@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from pdserve_operator.api.names import (
+    CACHE_NOT_READY,
     FINGERPRINT_MISMATCH,
     NO_PEER,
+    NOT_CHECKED,
     REVISION_LABEL,
     ROLE_LABEL,
     TRANSFER_GATE,
@@ -21,7 +23,7 @@ from pdserve_operator.readiness.gate import (
     wanted_gate,
 )
 from pdserve_operator.status import Finding
-from pdserve_runtime.contract import CacheStatus, PodStatus
+from pdserve_runtime.contract import ENGINES, Abilities, CacheStatus, PodStatus
 
 _VERIFIED = "Verified"
 _SHOWN_DIFFERENCES = 3
@@ -47,7 +49,18 @@ class Member:
 
     @property
     def cache(self) -> CacheStatus | None:
-        return self.report.cache if isinstance(self.report, PodStatus) else None
+        report = self.report
+        return report.cache if isinstance(report, PodStatus) and not report.cause else None
+
+    @property
+    def abilities(self) -> Abilities:
+        assert isinstance(self.report, PodStatus)
+        return ENGINES[self.report.engine]
+
+    @property
+    def passed(self) -> str:
+        """The reason with which its gate opens once it has been tried with a peer."""
+        return _VERIFIED if self.abilities.moves_canary else NOT_CHECKED
 
     @property
     def life(self) -> Life:
@@ -72,8 +85,8 @@ def pair_of(first: Member, second: Member) -> frozenset[Life]:
     return frozenset((first.life, second.life))
 
 
-def is_verified(member: Member, outcomes: Outcomes) -> bool:
-    return member.holds(_VERIFIED) or any(
+def has_passed(member: Member, outcomes: Outcomes) -> bool:
+    return (member.cache is not None and member.holds(member.passed)) or any(
         member.life in pair and failure is None for pair, failure in outcomes.items()
     )
 
@@ -83,24 +96,27 @@ def wanted_transfer_gate(
 ) -> Gate | None:
     if member.cache is None:
         if isinstance(member.report, PodStatus):
-            return Gate(False, "CacheNotReady", "its cache is not ready")
+            return Gate(False, CACHE_NOT_READY, "its cache is not ready")
         return wanted_gate(member.pod, member.report, TRANSFER_GATE)
-    if is_verified(member, outcomes):
-        return member.opened(_VERIFIED)
+    if has_passed(member, outcomes):
+        return member.opened(member.passed)
 
     peers = [other for other in members if member.pairs_with(other) and _may_have_cache(other)]
     if not peers:
+        if not member.abilities.decodes_alone:
+            return Gate(False, NO_PEER, "waiting for a pod of the other role and the same revision")
         if member.role == "decode":
             return member.opened(NO_PEER)
         return Gate(False, NO_PEER, "waiting for a decode pod of its revision to move a canary to")
     failures = [outcomes.get(pair_of(member, peer)) for peer in peers]
     serving = member.holds(NO_PEER) and (is_ready(member.pod) or is_recovering(member.pod, now))
     # A broken newcomer must not stop a pod that serves alone. One that works elsewhere may.
-    if serving and not (all(failures) and any(is_verified(peer, outcomes) for peer in peers)):
+    if serving and not (all(failures) and any(has_passed(peer, outcomes) for peer in peers)):
         return member.opened(NO_PEER)
     if failures[0] and all(failures):
         return Gate(False, *failures[0])
-    return Gate(False, "Verifying", f"moving a canary with {peers[0].title}")
+    doing = "moving a canary" if member.abilities.moves_canary else "comparing fingerprints"
+    return Gate(False, "Verifying", f"{doing} with {peers[0].title}")
 
 
 def _may_have_cache(member: Member) -> bool:

@@ -8,13 +8,20 @@ from pdserve_runtime.contract import (
     CONFIG_ENV,
     HTTP_PORT,
     HTTP_PORT_NAME,
+    POD_IP_ENV,
     READY_HOLD_SECONDS,
     PodConfig,
     RouterConfig,
 )
 
 SCRATCH = "/tmp"
+POD_IP = {"name": POD_IP_ENV, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
 _STOP_SECONDS = 20  # around the drain: a preStop wait before it, and an orderly exit after
+
+
+def literal(text: str) -> str:
+    """The kubelet expands $(NAME) in a value or a command, and turns $$ into $."""
+    return text.replace("$", "$$")
 
 
 def base_container(
@@ -25,8 +32,7 @@ def base_container(
     config: PodConfig | RouterConfig,
     defaults: Defaults,
 ) -> Object:
-    # The kubelet expands $(NAME) in a value, and turns $$ into $.
-    config_text = config.model_dump_json().replace("$", "$$")
+    config_text = literal(config.model_dump_json())
     return {
         "name": name,
         "image": image,

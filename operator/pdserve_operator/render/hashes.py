@@ -11,6 +11,12 @@ from pdserve_operator.objects import digest
 
 def revision(spec: Spec) -> str:
     """Covers what prefill and decode must agree on: the KV bytes and the protocol."""
+    # The device decides the compute type. A rule makes prefill's the same as decode's.
+    derived: dict[str, object] = {"device": spec.decode.device}
+    if spec.decode.gpus > 1:  # each rank holds a share of the KV heads
+        derived["ranks"] = spec.decode.gpus
+    if spec.transport != spec.abilities.transports[0]:
+        derived["transfer.backend"] = spec.transport
     return digest(
         _set_by_user(
             spec,
@@ -20,15 +26,14 @@ def revision(spec: Spec) -> str:
             "model.revision",
             "model.servedName",
             "model.maxLength",
+            "model.quantization",
             "model.volume",
             "cache.dtype",
             "cache.blockSize",
             "speculative",
             "rollout.restartedAt",
-            # transfer.backend has one legal value, which is also what leaving it out means.
         )
-        # The device decides the compute type. A rule makes prefill's the same as decode's.
-        | {"device": spec.decode.device}
+        | derived
     )
 
 

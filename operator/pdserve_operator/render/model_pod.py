@@ -1,49 +1,30 @@
-"""The pod of a prefill or decode replica."""
+"""The pod of a prefill or decode replica: what its engine needs, and what every engine gets."""
+
+from collections.abc import Callable
 
 from pdserve_operator.api import Defaults, PDDeployment, RoleSpec
-from pdserve_operator.api.names import (
-    CACHE_READY_GATE,
-    GPU_RESOURCE,
-    MODEL_MOUNT,
-    RUNTIME_CONTAINER,
-    TRANSFER_GATE,
-)
-from pdserve_operator.api.spec import ModelSpec
+from pdserve_operator.api.names import CACHE_READY_GATE, GPU_RESOURCE, TRANSFER_GATE
 from pdserve_operator.objects import Object
-from pdserve_operator.render.base_pod import SCRATCH, base_container, base_pod
-from pdserve_operator.render.config import pod_config
-from pdserve_runtime.contract import (
-    CPU_REQUEST_ENV,
-    POD_IP_ENV,
-    SUPERVISOR_COMMAND,
-    TRANSFER_PORT,
-    Role,
-)
+from pdserve_operator.render.builtin_pod import builtin_pod
+from pdserve_operator.render.fastdeploy_pod import fastdeploy_pod
+from pdserve_runtime.contract import EngineName, Role
 
-MODEL_CACHE_MOUNT = "/model-cache"
+# Each gives a pod whose one container runs the model, and in which a supervisor answers on the
+# HTTP port. The rest of the operator knows an engine only by its `Abilities`.
+_ENGINE_PODS: dict[EngineName, Callable[[PDDeployment, Role, Defaults], Object]] = {
+    "builtin": builtin_pod,
+    "fastdeploy": fastdeploy_pod,
+}
 
 
 def model_pod(deployment: PDDeployment, role: Role, defaults: Defaults) -> Object:
-    spec, role_spec = deployment.spec, deployment.spec.role(role)
-    chart_image = defaults.runtime_gpu_image if role_spec.gpus else defaults.runtime_image
-    container = base_container(
-        name=RUNTIME_CONTAINER,
-        image=spec.image or chart_image,
-        command=SUPERVISOR_COMMAND,
-        config=pod_config(deployment, role),
-        defaults=defaults,
-    )
-    container["ports"].append({"name": "transfer", "containerPort": TRANSFER_PORT})
-    container["env"] += [
-        {"name": POD_IP_ENV, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
-        {"name": CPU_REQUEST_ENV, "valueFrom": {"resourceFieldRef": {"resource": "requests.cpu"}}},
-    ]
+    role_spec = deployment.spec.role(role)
+    pod = _ENGINE_PODS[deployment.spec.engine](deployment, role, defaults)
+    (container,) = pod["containers"]
     container |= _without_empty({"args": list(role_spec.args), "resources": _resources(role_spec)})
-
-    pod = base_pod(container, spec, defaults)
     pod["automountServiceAccountToken"] = False
     pod["readinessGates"] = [{"conditionType": gate} for gate in (CACHE_READY_GATE, TRANSFER_GATE)]
-    pod |= _without_empty(
+    return pod | _without_empty(
         {
             "tolerations": defaults.tolerations,
             "nodeSelector": defaults.node_selector,
@@ -51,11 +32,6 @@ def model_pod(deployment: PDDeployment, role: Role, defaults: Defaults) -> Objec
             "runtimeClassName": defaults.runtime_class_name,
         }
     )
-    if spec.model.volume is not None:
-        _mount(pod, "model", spec.model.volume, MODEL_MOUNT, read_only=True)
-    if any(not source.startswith("/") for source in spec.weight_sources):
-        _add_hub_access(pod, spec.model, defaults)
-    return pod
 
 
 def _resources(role: RoleSpec) -> Object:
@@ -63,27 +39,6 @@ def _resources(role: RoleSpec) -> Object:
     return _without_empty(
         {"requests": role.resources.requests | gpus, "limits": role.resources.limits | gpus}
     )
-
-
-def _add_hub_access(pod: Object, model: ModelSpec, defaults: Defaults) -> None:
-    env = pod["containers"][0]["env"]
-    env.append({"name": "HF_HOME", "value": f"{SCRATCH}/huggingface"})
-    if model.token_secret:
-        source = {"secretKeyRef": model.token_secret.model_dump()}
-        env.append({"name": "HF_TOKEN", "valueFrom": source})
-    if defaults.model_cache_offline:
-        env.append({"name": "HF_HUB_OFFLINE", "value": "1"})
-    if volume := defaults.model_cache_volume:
-        env.append({"name": "HF_HUB_CACHE", "value": MODEL_CACHE_MOUNT})
-        _mount(
-            pod, "model-cache", volume, MODEL_CACHE_MOUNT, read_only=defaults.model_cache_offline
-        )
-
-
-def _mount(pod: Object, name: str, source: Object, path: str, *, read_only: bool) -> None:
-    pod["volumes"].append(source | {"name": name})
-    mount = {"name": name, "mountPath": path, "readOnly": read_only}
-    pod["containers"][0]["volumeMounts"].append(mount)
 
 
 def _without_empty(fields: Object) -> Object:

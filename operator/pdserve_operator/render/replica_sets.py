@@ -59,4 +59,19 @@ def _overlay(ours: Object, theirs: Object, path: str) -> Object:
     if gates := ours.get("readinessGates"):
         added = [gate for gate in pod.get("readinessGates", []) if gate not in gates]
         pod["readinessGates"] = gates + added
+    if "initContainers" in ours:
+        _check_sidecar(ours, pod, path)
+        merged["lifecycle"] = merged.get("lifecycle", {}) | main["lifecycle"]  # the drain
     return pod
+
+
+def _check_sidecar(ours: Object, pod: Object, path: str) -> None:
+    """A supervisor in a container of its own must still see the engine, and no other."""
+    kept = {container["name"] for container in pod.get("initContainers", [])}
+    for name in (container["name"] for container in ours["initContainers"]):
+        if name not in kept:
+            raise TemplateError(f"{path}.initContainers: cannot remove the container {name!r}")
+    if pod.get("shareProcessNamespace") is not True:
+        raise TemplateError(f"{path}.shareProcessNamespace: the supervisor needs it")
+    if pod.get("hostIPC"):
+        raise TemplateError(f"{path}.hostIPC: pods on one node would share message queues")

@@ -3,15 +3,28 @@
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from pdserve_operator.api import Condition, RoleStatus, Status
-from pdserve_operator.api.names import MODEL_ROLES, NO_PEER, POD_ROLES, TRANSFER_GATE, PodRole
-from pdserve_operator.fleet import PodSet, is_ready
+from pdserve_operator.api.names import (
+    MODEL_ROLES,
+    NO_PEER,
+    NOT_CHECKED,
+    POD_ROLES,
+    TRANSFER_GATE,
+    PodRole,
+)
+from pdserve_operator.fleet import PodSet, is_ready, is_unchecked, usable_pods
 from pdserve_operator.objects import Object, condition_of, name_of
 from pdserve_operator.status.diagnosis import Finding, failures, waiting_for
 from pdserve_runtime.contract import HTTP_PORT
 
 _HEADLINE_LENGTH = 120
+_UNCHECKED = Finding(
+    NOT_CHECKED,
+    "this engine cannot move a canary, so only settings and sampled weights were compared;"
+    " nor can it carry on a stream whose pod is lost",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,21 +35,29 @@ class Target:
     replicas: Mapping[PodRole, int] = field(default_factory=dict)
     set_names: Mapping[PodRole, str] = field(default_factory=dict)
     pending_defaults: Sequence[str] = ()
+    decodes_alone: bool = True
+
+    @property
+    def lacks_prefill(self) -> bool:
+        return not (self.decodes_alone or self.replicas["prefill"])
 
     def is_current(self, pod_set: PodSet) -> bool:
         return self.set_names.get(pod_set.role) == pod_set.name
 
 
-def condition(obj: Object, kind: str, holds: bool, finding: Finding, now: str) -> Condition:
+def condition(obj: Object, kind: str, holds: bool | None, finding: Finding, now: str) -> Condition:
     before = condition_of(obj, kind)
+    status: Literal["True", "False", "Unknown"] = (
+        "Unknown" if holds is None else "True" if holds else "False"
+    )
     return Condition(
         type=kind,
-        status="True" if holds else "False",
+        status=status,
         reason=finding.reason,
         message=finding.message,
         observed_generation=obj["metadata"]["generation"],
         last_transition_time=before["lastTransitionTime"]
-        if before.get("status") == str(holds)
+        if before.get("status") == status
         else now,
     )
 
@@ -55,11 +76,14 @@ def build_status(
     old = [pod_set for pod_set in sets if not target.is_current(pod_set)]
     failure = blocker or _failure(current, old)
     unfinished = failure or _unfinished(target, current, old, delay)
-    can_serve = _ready(sets, "decode") > 0 and _ready(sets, "router") > 0
+    can_decode = any(usable_pods(s, sets) for s in sets if s.role == "decode")
+    can_serve = can_decode and _ready(sets, "router") > 0
+    unchecked = any(is_unchecked(pod) for s in sets for pod in s.active)
     if can_serve:
-        readiness = _serving(parent, target, sets)
+        readiness = _serving(parent, target, sets, unchecked)
     else:
-        readiness = unfinished or Finding("ScaledToZero", "decode or router has no replicas")
+        empty = "prefill, which this engine needs," if target.lacks_prefill else "decode or router"
+        readiness = unfinished or Finding("ScaledToZero", f"{empty} has no replicas")
 
     complete = Finding("Complete", "every pod matches the spec")
     healthy = Finding("NoFailure", "no pod reports a failure")
@@ -78,6 +102,7 @@ def build_status(
             condition(parent, "Ready", can_serve, readiness, now),
             condition(parent, "Progressing", unfinished is not None, unfinished or complete, now),
             condition(parent, "Degraded", failure is not None, failure or healthy, now),
+            *([condition(parent, "TransferVerified", None, _UNCHECKED, now)] if unchecked else []),
         ],
     )
 
@@ -108,12 +133,13 @@ def _ready(sets: Sequence[PodSet], role: PodRole) -> int:
     return sum(pod_set.ready for pod_set in sets if pod_set.role == role)
 
 
-def _serving(parent: Object, target: Target, sets: Sequence[PodSet]) -> Finding:
+def _serving(parent: Object, target: Target, sets: Sequence[PodSet], unchecked: bool) -> Finding:
     prefill, decode = ({s.revision for s in sets if s.role == r and s.ready} for r in MODEL_ROLES)
     if target.replicas.get("prefill") and prefill.isdisjoint(decode):
         return Finding("DecodeOnly", "decode pods have no Ready prefill pod, and do both halves")
     host = f"{name_of(parent)}.{parent['metadata']['namespace']}"
-    return Finding("Serving", f"http://{host}:{HTTP_PORT}/v1")
+    caveat = " (KV transfer is not checked)" if unchecked else ""
+    return Finding("Serving", f"http://{host}:{HTTP_PORT}/v1{caveat}")
 
 
 def _unfinished(
@@ -124,7 +150,8 @@ def _unfinished(
         role: [pod for pod_set in current if pod_set.role == role for pod in pod_set.active]
         for role in POD_ROLES
     }
-    if target.replicas["decode"]:  # with none, no other pod turns Ready either
+    # With a needed role at zero, no other pod turns Ready either.
+    if target.replicas["decode"] and (old or not target.lacks_prefill):
         waiting = [pod for role in POD_ROLES for pod in pods[role] if not is_ready(pod)]
         # One that waits only for a peer says less than the peer does.
         waiting.sort(key=lambda pod: condition_of(pod, TRANSFER_GATE).get("reason") == NO_PEER)

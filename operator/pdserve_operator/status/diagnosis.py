@@ -4,17 +4,23 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pdserve_operator.api.names import (
+    CACHE_NOT_READY,
     CACHE_READY_GATE,
+    FETCH_CONTAINER,
     GPU_RESOURCE,
+    NOT_RUNNING,
     TRANSFER_FAILURES,
     TRANSFER_GATE,
+    UNREACHABLE,
 )
 from pdserve_operator.fleet import PodSet, is_ready, unschedulable_message
 from pdserve_operator.objects import Object, condition_of, created_at, name_of
-from pdserve_runtime.contract import Failure
+from pdserve_runtime.contract import ENGINE_EXITED, Failure
 
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 _NORMAL_WAITS = {"ContainerCreating", "PodInitializing", "CrashLoopBackOff"}
+_NO_FAILURE = {CACHE_NOT_READY, NOT_RUNNING, UNREACHABLE}
+_KNOWN_ONLY_TO_THE_KUBELET = {"ImagePullFailed", "ContainerStartFailed", "OOMKilled"}
 
 
 class Finding(NamedTuple):
@@ -46,8 +52,11 @@ def _unreplaced_loss(pod_set: PodSet) -> Object | None:
 
 def waiting_for(pod: Object) -> str:
     """What a pod that has not failed is doing."""
-    if not any("running" in container["state"] for container in _containers(pod)):
+    running = [c["name"] for c in _containers(pod) if "running" in c["state"]]
+    if not running:
         return "its container has not started"
+    if FETCH_CONTAINER in running:
+        return "fetching the model"
     gates = [condition_of(pod, name) for name in (CACHE_READY_GATE, TRANSFER_GATE)]
     if closed := next((gate for gate in gates if gate.get("status") == "False"), None):
         return str(closed.get("message", ""))
@@ -65,7 +74,19 @@ def _pod_failure(pod: Object) -> Finding | None:
     if gate.get("reason") in TRANSFER_FAILURES:
         return Finding(gate["reason"], gate["message"])
     found = (_container_failure(pod, c) for c in _containers(pod) if not c.get("ready"))
-    return next(filter(None, found), None)
+    return _with_supervisors_cause(pod, next(filter(None, found), None))
+
+
+def _with_supervisors_cause(pod: Object, found: Finding | None) -> Finding | None:
+    """A sidecar outlives the failures that it finds, so they come by the gate."""
+    gate = condition_of(pod, CACHE_READY_GATE)
+    if gate.get("status") != "False" or gate.get("reason", CACHE_NOT_READY) in _NO_FAILURE:
+        return found
+    if found and found.reason in _KNOWN_ONLY_TO_THE_KUBELET:
+        return found
+    if found and gate["reason"] == ENGINE_EXITED:
+        return Finding(ENGINE_EXITED, f"{found.message}; {gate['message']}")
+    return Finding(gate["reason"], gate.get("message", ""))
 
 
 def _containers(pod: Object) -> list[Object]:

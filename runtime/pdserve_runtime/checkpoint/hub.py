@@ -20,7 +20,12 @@ def fetch_weights(name: str, revision: str | None = None) -> Path:
     return _fetch(name, revision, _SETTINGS + _WEIGHTS)
 
 
-def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
+def fetch_repository(name: str, revision: str | None) -> Path:
+    """Every file, for an engine whose needs we do not know."""
+    return _fetch(name, revision, None)
+
+
+def _fetch(name: str, revision: str | None, patterns: list[str] | None) -> Path:
     if name.startswith("/"):
         if not Path(name).is_dir():
             raise FatalError("ModelNotFound", f"{name} is not a folder")
@@ -36,7 +41,7 @@ def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
                 name,
                 revision=revision,
                 allow_patterns=patterns,
-                ignore_patterns=["*/*", "consolidated*"],
+                ignore_patterns=patterns and ["*/*", "consolidated*"],
                 local_files_only=offline,
             )
         )

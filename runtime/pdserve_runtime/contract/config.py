@@ -3,6 +3,8 @@
 from typing import Literal
 
 from pdserve_runtime.contract.base import Message
+from pdserve_runtime.contract.engines import EngineName
+from pdserve_runtime.contract.fastdeploy import FastDeploySettings
 
 CONFIG_ENV = "PDSERVE_CONFIG"
 POD_IP_ENV = "POD_IP"  # the address that peers pull KV from
@@ -63,6 +65,11 @@ class PodConfig(Message):
     host: str = ""  # every address, of both families
     port: int = HTTP_PORT
     transfer_port: int = TRANSFER_PORT  # 0: any free port
+    fastdeploy: FastDeploySettings | None = None
+
+    @property
+    def engine(self) -> EngineName:
+        return "fastdeploy" if self.fastdeploy else "builtin"
 
 
 class ServiceDiscovery(Message):

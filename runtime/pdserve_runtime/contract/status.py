@@ -5,6 +5,8 @@ from typing import Literal, Self
 
 from pdserve_runtime.contract.base import Message
 from pdserve_runtime.contract.config import Role
+from pdserve_runtime.contract.engines import EngineName
+from pdserve_runtime.contract.fastdeploy import PushAddress
 
 # The longest that `GET /status?after=VERSION&wait=SECONDS` waits for another version.
 MAX_STATUS_WAIT_SECONDS = 30
@@ -36,13 +38,15 @@ class CacheStatus(Message):
     fingerprint: str  # equal where KV bytes mean the same
     identity: dict[str, str] = {}  # what the fingerprint is a hash of, so a mismatch has a name
     dtype: str
-    tensors: TensorCounts
-    bytes: int
     block_size: int
-    blocks: int
-    free_blocks: int
-    leased_blocks: int
     transport: str
+    push_address: PushAddress | None = None
+    # Unset where the engine does not tell its supervisor.
+    tensors: TensorCounts | None = None
+    bytes: int | None = None
+    blocks: int | None = None
+    free_blocks: int | None = None
+    leased_blocks: int | None = None
 
 
 class Counters(Message):
@@ -67,12 +71,13 @@ class PodStatus(Message):
     # Opaque. It changes with phase, stage or cache readiness, and never repeats after a restart.
     version: str
     deployment: str = ""
+    engine: EngineName = "builtin"
     role: Role
     revision: str
     served_name: str = ""
     phase: Phase
     stage: str  # what the pod is waiting for, in words
-    cause: Failure | None = None
+    cause: Failure | None = None  # a supervisor that outlives it keeps it until the pod is Ready
     cache: CacheStatus | None = None  # set exactly while the cache is ready
     counters: Counters = Counters()
 

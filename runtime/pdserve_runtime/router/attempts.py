@@ -3,7 +3,7 @@
 import math
 
 from pdserve_runtime.router.legs import LegError, LostError, UnfitError
-from pdserve_runtime.router.pods import Pod
+from pdserve_runtime.router.pods import Pod, able_decodes
 from pdserve_runtime.server.errors import ApiError
 
 MAX_LOSSES = 3  # the request itself may be what brings its pods down
@@ -14,12 +14,12 @@ REST_SECONDS = 0.5  # before a pod is tried again, by when its status shows if i
 class Attempts:
     def __init__(self) -> None:
         self.deadline: float | None = None  # of the wait for a decode pod, once one has failed
-        self.error = ApiError(503, "no decode pod is ready")  # for the client, if none does
+        self._last_loss: ApiError | None = None
         self._again_at: dict[Pod, float] = {}
         self._losses = 0
 
     def prefill_failed(self, pod: Pod, failure: LegError) -> None:
-        self._again_at[pod] = math.inf  # decode can do without it
+        self._again_at[pod] = math.inf
         self._count(failure)
 
     def decode_failed(self, pod: Pod, failure: LegError, now: float) -> None:
@@ -31,13 +31,17 @@ class Attempts:
     def allowed(self, pods: list[Pod], now: float) -> list[Pod]:
         """A decode pod gets a second try only if there is no other."""
         untried = [pod for pod in pods if pod not in self._again_at]
-        if any(pod.role == "decode" for pod in untried) or now >= (self.deadline or 0):
+        if able_decodes(untried) or now >= (self.deadline or 0):
             return untried
         return [pod for pod in pods if self._again_at.get(pod, now) <= now]
 
+    def why_no_route(self, allowed: list[Pod]) -> ApiError:
+        lacking = "prefill" if any(pod.role == "decode" for pod in allowed) else "decode"
+        return self._last_loss or ApiError(503, f"no {lacking} pod is ready")
+
     def _count(self, failure: LegError) -> None:
         if isinstance(failure, LostError):
-            self.error = failure.error
+            self._last_loss = failure.error
             self._losses += 1
             if self._losses == MAX_LOSSES:
                 raise failure.error

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from pdserve_runtime.contract import Role
-from pdserve_runtime.router.pods import Identity, Pod
+from pdserve_runtime.router.pods import Identity, Pod, able_decodes
 
 # Holding the whole prompt outweighs this many requests in flight. A decode pod saves only a pull.
 _PREFIX_WORTH: dict[Role, float] = {"prefill": 2.5, "decode": 0.5}
@@ -17,13 +17,11 @@ class Route:
 
 
 def choose_route(pods: list[Pod], hashes: list[int], *, hand_off: bool) -> Route | None:
-    """Prefers a revision with both roles, and never pairs two revisions or two fingerprints."""
-    decodes = [pod for pod in pods if pod.role == "decode"]
-    if not decodes:
+    """Prefers a revision with both roles, and pairs only pods of one identity."""
+    if not (decodes := able_decodes(pods)):
         return None
-    offered = {pod.identity for pod in pods if pod.role == "prefill"}
-    paired = [pod for pod in decodes if pod.identity in offered]
-    decode = _cheapest(paired or decodes, hashes, "decode")
+    decode = _cheapest(decodes, hashes, "decode")
+    hand_off = hand_off or decode.needs_prefill
     return Route(choose_prefill(pods, decode.identity, hashes) if hand_off else None, decode)
 
 

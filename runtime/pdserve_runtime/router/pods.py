@@ -10,7 +10,7 @@ from typing import NamedTuple
 import aiohttp
 from pydantic import ValidationError
 
-from pdserve_runtime.contract import PodStatus, Role
+from pdserve_runtime.contract import ENGINES, EngineName, PodStatus, Role
 from pdserve_runtime.router.prefixes import RecentPrefixes
 
 _POLL_SECONDS = 5
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 class Identity(NamedTuple):
     """Pods hand KV to each other only where this is equal."""
 
+    engine: EngineName
     revision: str
     fingerprint: str
 
@@ -34,6 +35,7 @@ class Pod:
         self.listed = True  # among the ready endpoints
         self.status: PodStatus | None = None  # set exactly while the pod says that it can serve
         self.served_name = self.incarnation = ""  # the last known
+        self.engine: EngineName = "builtin"
         self.in_flight = 0
         self.prefixes = RecentPrefixes()
         self._legs: set[asyncio.Timeout] = set()
@@ -47,9 +49,13 @@ class Pod:
         return self.status.role if self.status else None
 
     @property
+    def needs_prefill(self) -> bool:
+        return not ENGINES[self.engine].decodes_alone
+
+    @property
     def identity(self) -> Identity:
         assert self.status is not None and self.status.cache is not None
-        return Identity(self.status.revision, self.status.cache.fingerprint)
+        return Identity(self.engine, self.status.revision, self.status.cache.fingerprint)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -83,7 +89,7 @@ class Pod:
             log.warning("pod %s: belongs to %r; not using it", self.address, status.deployment)
             self.served_name, self.status = "", None
             return
-        self.served_name = status.served_name
+        self.served_name, self.engine = status.served_name, status.engine
         self.update(status if status.phase == "Ready" else None, status.phase)
 
     def update(self, status: PodStatus | None, reason: str) -> None:
@@ -91,6 +97,14 @@ class Pod:
             log.info("pod %s: %s", self.address, reason)
             self.prefixes = RecentPrefixes()
         self.status = status
+
+
+def able_decodes(pods: list[Pod]) -> list[Pod]:
+    """Those with a prefill peer among `pods`, or failing that, those that can do without."""
+    decodes = [pod for pod in pods if pod.role == "decode"]
+    offered = {pod.identity for pod in pods if pod.role == "prefill"}
+    paired = [pod for pod in decodes if pod.identity in offered]
+    return paired or [pod for pod in decodes if not pod.needs_prefill]
 
 
 class Pods:
@@ -160,7 +174,7 @@ class Pods:
             return PodStatus.model_validate_json(await response.read())
 
     def _announce(self) -> None:
-        could, self._can_decode = self._can_decode, any(p.role == "decode" for p in self.serving())
+        could, self._can_decode = self._can_decode, bool(able_decodes(self.serving()))
         if could and not self._can_decode:
             self.gap_ends = time.monotonic() + GAP_SECONDS
         self._changed.set()

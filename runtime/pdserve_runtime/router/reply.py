@@ -1,45 +1,55 @@
 """The client's side of a request. A stream outlives the pods that feed it."""
 
 from contextlib import suppress
+from typing import Protocol
 
 import aiohttp
 from aiohttp import web
 
 from pdserve_runtime.router.legs import LostError
-from pdserve_runtime.router.transcript import Transcript
 from pdserve_runtime.server.errors import ApiError
-from pdserve_runtime.server.resume import ORIGIN_HEADER
 from pdserve_runtime.server.service import END_OF_STREAM, EVENT_STREAM_HEADERS, event
 
 _KEPT = ("Content-Type", "Retry-After")
+
+
+class Events(Protocol):
+    """Reads one engine's streams."""
+
+    complete: bool
+
+    def take(self, data: bytes) -> bytes: ...
+
+    def why_incomplete(self) -> ApiError: ...
 
 
 class Reply:
     def __init__(self, request: web.Request, headers: dict[str, str]) -> None:
         self._request, self._headers = request, headers
         self._stream = web.StreamResponse(headers=EVENT_STREAM_HEADERS | headers)
-        self.transcript = Transcript()
         self.begun = False  # whether the client has part of an answer
 
-    async def relay(self, answer: aiohttp.ClientResponse) -> web.StreamResponse:
+    async def whole(self, answer: aiohttp.ClientResponse) -> web.Response:
+        headers = self._headers | {n: answer.headers[n] for n in _KEPT if n in answer.headers}
+        return web.Response(status=answer.status, body=await answer.read(), headers=headers)
+
+    async def relay(self, answer: aiohttp.ClientResponse, reader: Events) -> web.StreamResponse:
         if answer.content_type != EVENT_STREAM_HEADERS["Content-Type"]:
-            headers = self._headers | {n: answer.headers[n] for n in _KEPT if n in answer.headers}
-            return web.Response(status=answer.status, body=await answer.read(), headers=headers)
-        transcript, stream = self.transcript, self._stream
-        transcript.begin_leg(answer.headers.get(ORIGIN_HEADER, ""))
+            return await self.whole(answer)
+        stream = self._stream
         while data := await answer.content.readany():
-            if not (events := transcript.take(data)):
+            if not (events := reader.take(data)):
                 continue
             try:
                 if not self.begun:
                     self.begun = True
                     await stream.prepare(self._request)
-                if transcript.complete:
+                if reader.complete:
                     return await self.end(events)
                 await stream.write(events)
             except ConnectionError:  # the client left
                 return stream
-        raise LostError(transcript.why_incomplete())
+        raise LostError(reader.why_incomplete())
 
     async def fail(self, error: ApiError) -> web.StreamResponse:
         if not self.begun:

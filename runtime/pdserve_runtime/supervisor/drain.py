@@ -36,18 +36,22 @@ def counted(state: PodState, routes: list[web.RouteDef]) -> list[web.RouteDef]:
     ]
 
 
+async def finish_work(state: PodState, seconds: float) -> None:
+    if not await state.wait(lambda: state.idle, seconds):
+        log.warning("stopping after %g s, with %s", seconds, state.outstanding)
+
+
 def drain_on_sigterm(state: PodState, seconds: float) -> None:
     """Cancels the calling task after the drain, or at once on SIGINT."""
     cancel_on_signals(state.stop)
-    tasks = []
+    tasks: list[asyncio.Task[None]] = []
 
     async def drain() -> None:
-        if not await state.wait(lambda: state.idle, seconds):
-            log.warning("stopping after %g s, with %s", seconds, state.outstanding)
+        await finish_work(state, seconds)
         signal.raise_signal(signal.SIGINT)
 
     def begin() -> None:
-        if not state.draining:
+        if not tasks:
             state.drain()
             tasks.append(asyncio.create_task(drain()))
 

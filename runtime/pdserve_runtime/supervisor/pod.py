@@ -1,9 +1,12 @@
-"""Keeps the cache owner and the engine running."""
+"""The builtin engine: keeps the cache owner and the engine's process running."""
 
 import asyncio
 import logging
+import tempfile
 from pathlib import Path
 from typing import NoReturn
+
+from aiohttp import web
 
 from pdserve_runtime.cache.devices import find_memory
 from pdserve_runtime.cache.messages import CanaryMoved, Manifest
@@ -17,9 +20,10 @@ from pdserve_runtime.server.api import Api
 from pdserve_runtime.server.engine_link import EngineLink
 from pdserve_runtime.server.job import Served
 from pdserve_runtime.server.tokenizer import ModelTokenizer
+from pdserve_runtime.supervisor.builtin_state import BuiltinState
 from pdserve_runtime.supervisor.canary import CanaryLink
 from pdserve_runtime.supervisor.child import Child, start_child
-from pdserve_runtime.supervisor.state import PodState
+from pdserve_runtime.supervisor.drain import counted
 
 OWNER_MODULE = "pdserve_runtime.cache"
 ENGINE_MODULE = "pdserve_runtime.engine"
@@ -31,16 +35,20 @@ _FromOwner = Stage | Manifest | CanaryMoved
 
 
 class Pod:
-    def __init__(self, config: PodConfig, state: PodState, api: Api, canary: CanaryLink) -> None:
-        self._config, self._state, self._api, self._canary = config, state, api, canary
+    def __init__(self, config: PodConfig, options: Options) -> None:
+        self._config, self._options = config, options
+        self.state = BuiltinState(config)
+        self._api, self._canary = Api(config.model.served_name), CanaryLink()
 
-    async def run(self, options: Options, folder: Path) -> NoReturn:
-        """Ends only by cancellation or with a fatal cause."""
-        with ungrouped():
+    def routes(self) -> list[web.RouteDef]:
+        return counted(self.state, self._api.routes() + self._canary.routes())
+
+    async def run(self) -> NoReturn:
+        with tempfile.TemporaryDirectory(prefix="pdserve-") as folder, ungrouped():
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._enforce_startup_deadline())
-                launch, served = await asyncio.to_thread(self._prepare, options, folder)
-                self._state.model_fetched()
+                tasks.create_task(self.state.enforce_startup_deadline())
+                launch, served = await asyncio.to_thread(self._prepare, Path(folder))
+                self.state.model_fetched()
                 # The engine is inside the owner's block, so the owner exits last.
                 async with (
                     start_child(OWNER_MODULE, launch, _FromOwner) as owner,
@@ -50,7 +58,7 @@ class Pod:
                     followers.create_task(self._keep_engine(launch, served))
         raise AssertionError("a follower returned")
 
-    def _prepare(self, options: Options, folder: Path) -> tuple[Launch, Served]:
+    def _prepare(self, folder: Path) -> tuple[Launch, Served]:
         config = self._config
         find_memory(config)  # a missing GPU should not wait for a download
         model_folder = fetch_model(config.model.name, config.model.revision)
@@ -60,7 +68,7 @@ class Pod:
             mtp_folder = fetch_weights(name) if name else model_folder
         launch = Launch(
             config=config,
-            options=options,
+            options=self._options,
             model_folder=model_folder,
             mtp_folder=mtp_folder,
             attach_socket=folder / "cache.sock",
@@ -69,33 +77,27 @@ class Pod:
         tokenizer = ModelTokenizer(model_folder, model.architecture.vocab_size)
         return launch, Served(tokenizer, model.max_length)
 
-    async def _enforce_startup_deadline(self) -> NoReturn:
-        state, seconds = self._state, self._config.startup_timeout_seconds
-        while await state.wait(lambda: state.phase == "Ready", seconds):
-            await state.wait(lambda: state.phase == "Recovering", None)
-        raise FatalError("StartupTimeout", f"not ready after {seconds:g} s; still at {state.stage}")
-
     async def _follow_owner(self, owner: Child[_FromOwner]) -> NoReturn:
         async for message in owner.messages():
             match message:
                 case Stage():
-                    self._state.owner_reached(message.name)
+                    self.state.owner_reached(message.name)
                 case Manifest():
                     self._canary.open(owner.channel.send, message.incarnation)
                     self._api.incarnation = message.incarnation
-                    self._state.cache_ready(message)
+                    self.state.cache_ready(message)
                 case CanaryMoved():
                     self._canary.deliver(message)
-        self._state.stop()
+        self.state.stop()
         raise FatalError("CacheOwnerDied", f"the cache owner {await owner.wait()}")
 
     async def _keep_engine(self, launch: Launch, served: Served) -> NoReturn:
         failed_starts = 0
         while True:
             async with start_child(ENGINE_MODULE, launch, FromEngine) as engine:
-                self._state.engine_reached("loading weights")
+                self.state.engine_reached("loading weights")
                 warmed = await self._follow_engine(engine, served)
-                self._state.engine_died()
+                self.state.engine_died()
                 ending = await engine.wait()
             log.warning("the engine %s", ending)
             failed_starts = 0 if warmed else failed_starts + 1
@@ -111,14 +113,14 @@ class Pod:
             async for message in engine.messages():
                 match message:
                     case Stage():
-                        self._state.engine_reached(message.name)
+                        self.state.engine_reached(message.name)
                     case Warm():
                         warmed = True
                         self._api.open(served, link)
-                        self._state.engine_warm()
+                        self.state.engine_warm()
                     case Report():
-                        self._state.counters.update(message.counted)
-                        self._state.blocks_changed(
+                        self.state.counters.update(message.counted)
+                        self.state.blocks_changed(
                             free=message.free_blocks, leased=message.leased_blocks
                         )
                         link.deliver(message.outputs)

@@ -19,6 +19,8 @@ def probe_routes(state: PodState) -> list[web.RouteDef]:
         return web.Response(status=code, text=f"{state.phase}: {state.stage}\n")
 
     async def livez(_: web.Request) -> web.Response:
+        if not state.alive:
+            return web.Response(status=503, text="the engine's container must restart\n")
         return web.Response(text="alive\n")
 
     async def status(request: web.Request) -> web.Response:

@@ -3,32 +3,27 @@
 import asyncio
 import logging
 import secrets
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import NoReturn
 
-from pdserve_runtime.cache.messages import Manifest
 from pdserve_runtime.contract import CacheStatus, Counters, Failure, Phase, PodConfig, PodStatus
+from pdserve_runtime.errors import FatalError
 
 log = logging.getLogger(__name__)
 
-_OWNER_STAGES = {
-    "started": "sizing the cache",
-    "planned": "allocating the cache",
-    "allocated": "exporting the cache",
-    "exported": "about to signal cache-ready",
-}
 
-
-class PodState:
-    def __init__(self, config: PodConfig) -> None:
+class PodState(ABC):
+    def __init__(self, config: PodConfig, stages: dict[str, str]) -> None:
         self._config = config
         self.counters: Counter[str] = Counter()
         self.draining = False
-        self._free_blocks = self._leased_blocks = self._requests = 0
-        self._manifest: Manifest | None = None
-        self._stages = {"supervisor": "fetching the model"}  # of each process that is not ready
-        self._was_ready = self._stopping = False
+        self.alive = True  # False asks the kubelet to restart the engine's container
+        self._requests = 0
+        self._stages = stages  # of each part that is not ready
+        self._was_ready = self._stopping = self._failed = False
         self._cause: Failure | None = None
         self._boot = secrets.token_hex(4)
         self._changes = 0
@@ -40,19 +35,19 @@ class PodState:
 
     @property
     def phase(self) -> Phase:
-        if self._cause:
+        if self._failed:
             return "Failed"
         if self._stopping:
             return "Stopping"
         if self.draining:
             return "Draining"
-        if self._manifest and not self._stages:
+        if not self._stages:
             return "Ready"
         return "Recovering" if self._was_ready else "Starting"
 
     @property
     def stage(self) -> str:
-        if self._cause or self._stopping:
+        if self._stopping:
             return "stopping"
         if self.draining:
             return f"draining {self.outstanding}"
@@ -60,11 +55,11 @@ class PodState:
 
     @property
     def idle(self) -> bool:
-        return not (self._requests or self._leased_blocks)
+        return not self._requests
 
     @property
     def outstanding(self) -> str:
-        return f"{self._requests} requests and {self._leased_blocks} leased blocks"
+        return f"{self._requests} requests"
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -75,46 +70,14 @@ class PodState:
             self._requests -= 1
             self._work_ended()
 
-    def blocks_changed(self, *, free: int, leased: int) -> None:
-        self._free_blocks, self._leased_blocks = free, leased
-        self._work_ended()
-
-    def model_fetched(self) -> None:
-        self._stages = {"owner": "starting", "engine": "starting"}
-        self._announce()
-
-    def owner_reached(self, stage: str) -> None:
-        self._stages["owner"] = _OWNER_STAGES[stage]
-        self._announce()
-
-    def cache_ready(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        self._free_blocks = manifest.layout.usable_blocks
-        del self._stages["owner"]
-        self._announce()
-
-    def engine_reached(self, stage: str) -> None:
-        self._stages["engine"] = stage
-        self._announce()
-
-    def engine_warm(self) -> None:
-        del self._stages["engine"]
-        self._announce()
-
-    def engine_died(self) -> None:
-        self.counters["engine_restarts"] += 1
-        # The owner has revoked every lease, and the next engine starts with an empty pool.
-        free = self._manifest.layout.usable_blocks if self._manifest else 0
-        self.blocks_changed(free=free, leased=0)
-        self.engine_reached("restarting")
-
     def drain(self) -> None:
         self.draining = True
         self._announce()
 
     def stop(self, cause: Failure | None = None) -> None:
-        self._stopping, self._manifest = True, None
-        self._cause = self._cause or cause
+        self._stopping = True
+        if cause and not self._failed:
+            self._failed, self._cause = True, cause
         self._announce()
 
     async def wait(self, condition: Callable[[], bool], timeout: float | None) -> bool:
@@ -124,35 +87,30 @@ class PodState:
                     await self._changed.wait()
         return condition()
 
+    async def enforce_startup_deadline(self) -> NoReturn:
+        """It starts anew whenever a Ready pod falls back."""
+        seconds = self._config.startup_timeout_seconds
+        while await self.wait(lambda: self.phase == "Ready", seconds):
+            await self.wait(lambda: self.phase == "Recovering", None)
+        raise FatalError("StartupTimeout", f"not ready after {seconds:g} s; still at {self.stage}")
+
     def status(self) -> PodStatus:
         return PodStatus(
             version=self.version,
             deployment=self._config.deployment,
+            engine=self._config.engine,
             role=self._config.role,
             revision=self._config.revision,
             served_name=self._config.model.served_name,
             phase=self.phase,
             stage=self.stage,
             cause=self._cause,
-            cache=self._cache_status(self._manifest) if self._manifest else None,
+            cache=None if self._stopping else self._cache_status(),
             counters=Counters(**self.counters),
         )
 
-    def _cache_status(self, manifest: Manifest) -> CacheStatus:
-        layout = manifest.layout
-        return CacheStatus(
-            incarnation=manifest.incarnation,
-            fingerprint=manifest.fingerprint,
-            identity=manifest.identity,
-            dtype=layout.tensors[0].dtype,
-            tensors=layout.counts(),
-            bytes=layout.nbytes,
-            block_size=layout.block_size,
-            blocks=layout.usable_blocks,
-            free_blocks=self._free_blocks,
-            leased_blocks=self._leased_blocks,
-            transport=manifest.transport,
-        )
+    @abstractmethod
+    def _cache_status(self) -> CacheStatus | None: ...
 
     def _work_ended(self) -> None:
         if self.draining and self.idle:

@@ -1,6 +1,34 @@
 """Specs that both the API server and the pydantic models must refuse, and the field to blame."""
 
+FASTDEPLOY = {"engine": "fastdeploy", "image": "registry.example/fastdeploy:2.5.0"}
+_INVALID_FOR_FASTDEPLOY = [
+    ({"image": None}, "spec.image"),
+    ({"prefill": {"gpus": 0}, "decode": {"gpus": 0}}, "spec.prefill.gpus"),
+    ({"prefill": {"gpus": 4}, "decode": {"gpus": 2}}, "spec.prefill.gpus"),
+    ({"decode": {"gpus": 9}}, "spec.decode.gpus"),
+    ({"prefill": {"replicas": 0}}, "spec.prefill.replicas"),
+    ({"decode": {"maxSequences": 257}}, "spec.decode.maxSequences"),
+    ({"transfer": {"backend": "zmq"}}, "spec.transfer.backend"),
+    ({"transfer": {"backend": "nixl"}}, "spec.transfer.backend"),
+    ({"decode": {"args": ["--port", "1"]}}, "spec.decode.args"),
+    ({"decode": {"args": ["--seed", "1", "--quantization=wint8"]}}, "spec.decode.args"),
+    ({"prefill": {"args": ["--tensor-par=2"]}}, "spec.prefill.args"),
+    ({"prefill": {"args": ["-tp", "2"]}}, "spec.prefill.args"),
+    ({"prefill": {"args": ["--data-parallel-size", "2"]}}, "spec.prefill.args"),
+    ({"model": {"name": "/models/a b"}}, "spec.model.name"),
+    ({"model": {"name": "org/model", "maxLength": 15}}, "spec.model.maxLength"),
+    ({"model": {"name": "org/model", "quantization": "{}"}}, "spec.model.quantization"),
+    ({"speculative": {"method": "ngram"}}, "spec.speculative.method"),
+    ({"speculative": {"method": "mtp", "model": "/models/it's"}}, "spec.speculative.model"),
+    ({"cache": {"dtype": "bfloat16"}}, "spec.cache.dtype"),
+    ({"cache": {"size": "8Gi"}}, "spec.cache.size"),
+    ({"cache": {"blockSize": 32}}, "spec.cache.blockSize"),
+    ({"router": {"minHandoffChars": 500}}, "spec.router.minHandoffChars"),
+]
 INVALID_SPECS = [
+    *((FASTDEPLOY | spec, field) for spec, field in _INVALID_FOR_FASTDEPLOY),
+    ({"model": {"name": "org/model", "quantization": "wint8"}}, "spec.model.quantization"),
+    ({"transfer": {"backend": "rdma"}}, "spec.transfer.backend"),
     ({"model": {}}, "spec.model.name"),
     ({"model": {"name": ""}}, "spec.model.name"),
     ({"model": {"name": "/models/a", "revision": "main"}}, "spec.model.revision"),

@@ -21,6 +21,7 @@ EDITS = [
     ({"cache": {"blockSize": 32}}, EVERY_ROLE),
     ({"prefill": {"gpus": 0}, "decode": {"gpus": 0}}, EVERY_ROLE),
     ({"speculative": {"method": "ngram"}}, EVERY_ROLE),
+    ({"transfer": {"backend": "nixl"}}, EVERY_ROLE),
     ({"router": {"minHandoffChars": 0}}, {"router"}),
     ({"rollout": {"restartedAt": "now"}}, EVERY_ROLE),
     ({"model": {"name": "org/model", "tokenSecret": {"name": "hub"}}}, MODEL_PODS),

@@ -1,0 +1,185 @@
+"""The settings that each engine refuses, because it could not honour them."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from pdserve_operator.api.base import Rule
+from pdserve_operator.api.names import MODEL_ROLES
+from pdserve_runtime.contract import ENGINES, FASTDEPLOY_BLOCK_SIZE, EngineName, Role
+
+# Those that we set, and those that would undo what the supervisor or the router relies on.
+RESERVED_FLAGS = (
+    "--model --served-model-name --max-model-len --max-num-seqs --block-size --quantization"
+    " --speculative-config --tensor-parallel-size --splitwise-role --router --port --metrics-port"
+    " --engine-worker-queue-port --cache-queue-port --pd-comm-port --rdma-comm-ports"
+    " --cache-transfer-protocol --timeout-graceful-shutdown"
+    " --host --api-key --config --revision --model-config-name --scheduler-name --ips"
+    " --data-parallel-size --local-data-parallel-id"
+)
+_SHELL_SAFE = r"^[A-Za-z0-9/._@+=:-]+$"
+_MAX_RANKS = 8
+_MAX_SEQUENCES = 256
+_MIN_LENGTH = 16
+
+
+def _only(
+    engine: EngineName, field: str, message: str, cel: str, holds: Callable[[Any], bool]
+) -> Rule:
+    return Rule(
+        field=field,
+        message=message,
+        cel=f"self.engine != '{engine}' || ({cel})",
+        holds=lambda spec: spec.engine != engine or holds(spec),
+    )
+
+
+def _transport(engine: EngineName) -> Rule:
+    allowed = ENGINES[engine].transports
+    return _only(
+        engine,
+        "transfer.backend",
+        f"the {engine} engine moves KV by {' or '.join(allowed)}",
+        f"!has(self.transfer.backend) || self.transfer.backend in {list(allowed)}",
+        lambda spec: spec.transfer.backend in (None, *allowed),
+    )
+
+
+def _builtin_role(role: Role) -> Rule:
+    return _only(
+        "builtin",
+        f"{role}.gpus",
+        "the builtin engine uses at most 1 GPU per pod",
+        f"self.{role}.gpus <= 1",
+        lambda spec: spec.role(role).gpus <= 1,
+    )
+
+
+def _clashes(argument: str) -> bool:
+    """FastDeploy takes any prefix of a flag for the flag, but --timeout is one of its own."""
+    flag = argument.partition("=")[0]
+    reserved = flag.startswith("--") and f" {flag}" in f" {RESERVED_FLAGS}"
+    return flag in ("-t", "-tp") or (reserved and flag != "--timeout")
+
+
+def _fastdeploy_role(role: Role) -> list[Rule]:
+    return [
+        _only(
+            "fastdeploy",
+            f"{role}.gpus",
+            f"FastDeploy needs 1 to {_MAX_RANKS} GPUs per pod",
+            f"self.{role}.gpus >= 1 && self.{role}.gpus <= {_MAX_RANKS}",
+            lambda spec: 1 <= spec.role(role).gpus <= _MAX_RANKS,
+        ),
+        _only(
+            "fastdeploy",
+            f"{role}.maxSequences",
+            f"FastDeploy takes at most {_MAX_SEQUENCES}",
+            f"self.{role}.maxSequences <= {_MAX_SEQUENCES}",
+            lambda spec: spec.role(role).max_sequences <= _MAX_SEQUENCES,
+        ),
+        _only(
+            "fastdeploy",
+            f"{role}.args",
+            f"may not hold, in full or abbreviated, -tp {RESERVED_FLAGS}",
+            f"!self.{role}.args.exists(a, a.matches('^-tp?(=|$)') || (a.startsWith('--')"
+            f" && ' {RESERVED_FLAGS}'.contains(' ' + a.find('^[^=]*'))"
+            " && !a.matches('^--timeout(=|$)')))",
+            lambda spec: not any(map(_clashes, spec.role(role).args)),
+        ),
+    ]
+
+
+_SHELL_MESSAGE = "FastDeploy hands it to a shell, so it may hold only letters, digits and /._@+=:-"
+
+ENGINE_RULES = (
+    *map(_transport, ENGINES),
+    *map(_builtin_role, MODEL_ROLES),
+    _only(
+        "builtin",
+        "model.quantization",
+        "the builtin engine does not quantise weights",
+        "!has(self.model.quantization)",
+        lambda spec: spec.model.quantization is None,
+    ),
+    _only(
+        "fastdeploy",
+        "image",
+        "is required for the fastdeploy engine: FastDeploy 2.5 or later",
+        "has(self.image)",
+        lambda spec: spec.image is not None,
+    ),
+    *(rule for role in MODEL_ROLES for rule in _fastdeploy_role(role)),
+    _only(
+        "fastdeploy",
+        "prefill.gpus",
+        "must equal decode.gpus, since each rank sends its KV to the same rank",
+        "self.prefill.gpus == self.decode.gpus",
+        lambda spec: spec.prefill.gpus == spec.decode.gpus,
+    ),
+    _only(
+        "fastdeploy",
+        "prefill.replicas",
+        "may be 0 only with decode.replicas, since FastDeploy's decode pods cannot serve alone",
+        "self.prefill.replicas > 0 || self.decode.replicas == 0",
+        lambda spec: spec.prefill.replicas > 0 or spec.decode.replicas == 0,
+    ),
+    _only(
+        "fastdeploy",
+        "model.name",
+        _SHELL_MESSAGE,
+        f"self.model.name.matches('{_SHELL_SAFE}')",
+        lambda spec: bool(re.fullmatch(_SHELL_SAFE, spec.model.name)),
+    ),
+    _only(
+        "fastdeploy",
+        "speculative.model",
+        _SHELL_MESSAGE,
+        "!has(self.speculative) || !has(self.speculative.model)"
+        f" || self.speculative.model.matches('{_SHELL_SAFE}')",
+        lambda spec: all(re.fullmatch(_SHELL_SAFE, name) for name in spec.weight_sources[1:]),
+    ),
+    _only(
+        "fastdeploy",
+        "speculative.method",
+        "must be mtp for the fastdeploy engine",
+        "!has(self.speculative) || self.speculative.method == 'mtp'",
+        lambda spec: spec.speculative is None or spec.speculative.method == "mtp",
+    ),
+    _only(
+        "fastdeploy",
+        "model.maxLength",
+        f"FastDeploy needs at least {_MIN_LENGTH}",
+        f"!has(self.model.maxLength) || self.model.maxLength >= {_MIN_LENGTH}",
+        lambda spec: (spec.model.max_length or _MIN_LENGTH) >= _MIN_LENGTH,
+    ),
+    _only(
+        "fastdeploy",
+        "cache.dtype",
+        "FastDeploy has no such setting; with auto its cache has the model's type",
+        "self.cache.dtype != 'bfloat16'",
+        lambda spec: spec.cache.dtype != "bfloat16",
+    ),
+    _only(
+        "fastdeploy",
+        "cache.size",
+        "FastDeploy takes no size; put --gpu-memory-utilization in args",
+        "!has(self.cache.size)",
+        lambda spec: spec.cache.size is None,
+    ),
+    # The API server fills defaults in before it runs a rule, so these two must let theirs pass.
+    _only(
+        "fastdeploy",
+        "cache.blockSize",
+        f"FastDeploy's blocks hold {FASTDEPLOY_BLOCK_SIZE} tokens; leave it out",
+        f"self.cache.blockSize in [16, {FASTDEPLOY_BLOCK_SIZE}]",
+        lambda spec: spec.cache.block_size in (16, FASTDEPLOY_BLOCK_SIZE),
+    ),
+    _only(
+        "fastdeploy",
+        "router.minHandoffChars",
+        "FastDeploy sends every prompt through prefill; leave it out",
+        "self.router.minHandoffChars in [0, 64]",
+        lambda spec: spec.router.min_handoff_chars in (0, 64),
+    ),
+)

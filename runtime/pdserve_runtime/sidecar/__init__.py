@@ -1,0 +1,1 @@
+"""The supervisor of a FastDeploy that runs in another container of the same pod."""

@@ -1,0 +1,40 @@
+"""An init container: downloads Hub models, and links them where FastDeploy is told to look."""
+
+import asyncio
+from pathlib import Path
+
+from pdserve_runtime import logs
+from pdserve_runtime.checkpoint.hub import fetch_repository
+from pdserve_runtime.contract import PodConfig
+from pdserve_runtime.errors import FatalError
+from pdserve_runtime.server.service import cancel_on_signals, read_config
+from pdserve_runtime.supervisor.ending import run_and_exit
+
+
+async def fetch() -> None:
+    config = read_config(PodConfig)
+    assert config.fastdeploy is not None
+    cancel_on_signals()
+    sources = [(config.model.name, config.model.revision, config.fastdeploy.model_folder)]
+    if config.speculative and config.speculative.model and config.fastdeploy.mtp_folder:
+        sources.append((config.speculative.model, None, config.fastdeploy.mtp_folder))
+    seconds = config.startup_timeout_seconds
+    try:
+        async with asyncio.timeout(seconds):
+            for name, revision, link in sources:
+                if not name.startswith("/"):
+                    await asyncio.to_thread(_fetch_and_link, name, revision, Path(link))
+    except TimeoutError:
+        raise FatalError("StartupTimeout", f"still fetching {name} after {seconds:g} s") from None
+
+
+def _fetch_and_link(name: str, revision: str | None, link: Path) -> None:
+    folder = fetch_repository(name, revision)
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(folder)
+
+
+if __name__ == "__main__":
+    logs.configure("fetch")
+    run_and_exit(fetch)

@@ -1,0 +1,44 @@
+"""The state of a FastDeploy pod. It outlives each run of FastDeploy's container."""
+
+import logging
+import secrets
+
+from pdserve_runtime.contract import CacheStatus, Failure, PodConfig
+from pdserve_runtime.supervisor.state import PodState
+
+log = logging.getLogger(__name__)
+
+_NO_PROCESS = {"FastDeploy": "its process has not started"}
+
+
+class SidecarState(PodState):
+    def __init__(self, config: PodConfig) -> None:
+        super().__init__(config, _NO_PROCESS)
+        self.incarnation = ""
+        self._cache: CacheStatus | None = None
+
+    def run_began(self) -> None:
+        self.counters["engine_restarts"] += bool(self.incarnation)
+        self.incarnation = secrets.token_hex(8)
+        # The preStop hook also runs before a restart, and that drain ended with its run.
+        self.draining = self._failed = False
+        self.observed({"supervisor": "reading the checkpoint"}, None)
+
+    def observed(self, stages: dict[str, str], cache: CacheStatus | None) -> None:
+        if (stages, cache) != (self._stages, self._cache):
+            self._stages, self._cache = stages, cache
+            if not stages:  # not sooner, or the cause of a crash loop would flicker
+                self._cause = None
+            self._announce()
+
+    def run_failed(self, cause: Failure) -> None:
+        log.error("%s", cause.termination_message())
+        self._failed, self._cause, self._cache = True, cause, None
+        self._announce()
+
+    def run_ended(self) -> None:
+        self.alive = True
+        self.observed(_NO_PROCESS, None)
+
+    def _cache_status(self) -> CacheStatus | None:
+        return self._cache

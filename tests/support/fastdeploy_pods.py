@@ -1,0 +1,114 @@
+"""The real supervisor beside the stand-in for FastDeploy, on loopback. The test is the kubelet."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import requests
+
+from pdserve_operator.render.fastdeploy_command import fastdeploy_command, fastdeploy_config
+from pdserve_runtime.contract import CONFIG_ENV, FastDeployPorts
+from pdserve_runtime.libc import die_with_parent
+from pdserve_runtime.sidecar.cache_signal import signal_path
+from tests.support.pods import HOST, MODEL, ModelPod, Server, free_port
+from tests.support.waiting import wait_for
+from tests.unit.operator_tests.builders import deployment
+from tests.unit.operator_tests.invalid_specs import FASTDEPLOY
+
+STAND_IN = Path(__file__).parent / "fastdeploy_stand_in"
+RANKS = 2
+
+
+def fastdeploy_spec(model, **fields):
+    ranks = {"gpus": RANKS}
+    source = {"name": str(model), "servedName": MODEL} | fields.pop("source", {})
+    return FASTDEPLOY | {"model": source, "prefill": ranks, "decode": ranks} | fields
+
+
+def _free_ports():
+    ports = {name: free_port() for name in FastDeployPorts.model_fields}
+    while (following := free_port()) != ports["first_rdma"] + 1:
+        ports["first_rdma"] = following
+    return FastDeployPorts(**ports)
+
+
+class FastDeployPod(ModelPod):
+    """Its config and command line are the operator's, but for ports and folders."""
+
+    def __init__(self, model, role="decode", *, switches=(), args=(), revision=None, **spec):
+        self._folder = tempfile.TemporaryDirectory(prefix="pdserve-")
+        self.folder, self._args = Path(self._folder.name), list(args)
+        config = fastdeploy_config(deployment(**fastdeploy_spec(model, **spec)), role)
+        local = {"ports": _free_ports(), "log_folder": str(self.folder / "log")}
+        self.settings = config.fastdeploy.model_copy(update=local)
+        self.config = config.model_copy(
+            update={"deployment": "", "host": HOST, "port": free_port()}
+            | {"fastdeploy": self.settings, "revision": revision or config.revision}
+        )
+        self.signal = signal_path(self.settings.ports.engine_queue)
+        self.on(*switches)
+        self.engine = None
+        self.start_supervisor()
+        self.start_engine()
+
+    def __exit__(self, *failure):
+        self.end_container()
+        super().__exit__(*failure)
+        self.signal.unlink(missing_ok=True)
+        self._folder.cleanup()
+
+    def start_supervisor(self):
+        env = {CONFIG_ENV: self.config.model_dump_json(), "TMPDIR": str(self.folder)}
+        command = [sys.executable, "-m", "pdserve_runtime.supervisor"]
+        Server.__init__(self, command, self.config.port, env)
+
+    def start_engine(self):
+        self.end_container()
+        env = {"PYTHONPATH": str(STAND_IN), "STAND_IN_SWITCHES": str(self.folder)}
+        self.engine = subprocess.Popen(
+            [sys.executable, *fastdeploy_command(self.config)[1:], *self._args],
+            env=os.environ | env | {"FD_LOG_DIR": self.settings.log_folder},
+            start_new_session=True,
+            preexec_fn=die_with_parent,
+        )
+
+    def end_container(self):
+        if self.engine:
+            with suppress(ProcessLookupError):
+                os.killpg(self.engine.pid, signal.SIGKILL)
+            self.engine.wait(30)
+            self.engine = None
+
+    def on(self, *switches):
+        for switch in switches:
+            (self.folder / switch).touch()
+
+    def off(self, *switches):
+        for switch in switches:
+            (self.folder / switch).unlink()
+
+    def messager(self, rank):
+        children = psutil.Process(self.engine.pid).children(recursive=True)
+        return next(c for c in children if c.cmdline()[3:5] == ["--rank", str(rank)])
+
+    def engine_health(self):
+        return requests.get(
+            f"http://{HOST}:{self.settings.ports.api}/health", timeout=60
+        ).status_code
+
+    def wait_stage(self, words):
+        """The status, once it names that wait. The pod must not be ready then."""
+        status = self.wait_status(lambda status: words in status.stage, words)
+        assert self.get("/readyz", hold=0).status_code == 503
+        return status
+
+    def wait_cause(self, reason):
+        return self.wait_status(lambda s: s.cause and s.cause.reason == reason, reason).cause
+
+    def wait_logged(self, words, times=1):
+        wait_for(lambda: self.log.count(words) >= times, f"the log to say {words}")

@@ -1,0 +1,100 @@
+"""The stand-in's API, and the push from prefill to decode."""
+
+import json
+import queue
+import socket
+from collections import defaultdict
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from socketserver import StreamRequestHandler
+
+from fastdeploy import hold, is_on, log
+
+_PUSHED = defaultdict(queue.Queue)  # by request id
+
+
+class Connector(StreamRequestHandler):
+    def handle(self):
+        push = json.loads(self.rfile.readline())
+        args, info = self.server.args, push["info"]
+        ours = {"decode_rdma_ports": args.rdma_ports, "decode_tp_size": args.tensor_parallel_size}
+        assert ours.items() <= info.items() and info["transfer_protocol"] == "rdma"
+        assert len(info["decode_device_ids"]) == args.tensor_parallel_size
+        _PUSHED[push["id"]].put(push)
+        self.wfile.write(b"done\n")
+
+
+class Api(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        self._answer(404 if self.path != "/health" else 304 if is_on("health-304") else 200)
+
+    def do_POST(self):
+        args = self.server.args
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        log("api_server.log", f"INFO received {body['request_id']}")
+        if body.get("model", "default") not in ("default", args.served_model_name):
+            return self._answer(500, _error("Unsupported model"))
+        if body.get("max_tokens", 1) < 1:
+            return self._answer(500, _error("max_tokens is too small", "invalid_request_error"))
+        chunks = self._prefill(body) if args.splitwise_role == "prefill" else self._decode(body)
+        if not body.get("stream"):
+            chunks = list(chunks)
+            if "error" in chunks[-1]:
+                return self._answer(500, chunks[-1])
+            return self._answer(200, self._chunk(body, "".join(chunks), "message"))
+        with suppress(ConnectionError):
+            self._answer(200, content_type="text/event-stream")
+            for chunk in chunks:
+                event = chunk if isinstance(chunk, dict) else self._chunk(body, chunk, "delta")
+                self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
+            self.wfile.write(b"data: [DONE]\n\n")
+        return None
+
+    def _prefill(self, body):
+        hold("hold-prefill")
+        info, args = body["disaggregate_info"], self.server.args
+        assert info["prefill_connector_port"] == str(args.pd_comm_port) and info["prefill_ip"]
+        prompt = body.get("prompt") or body["messages"][-1]["content"]
+        push = {"id": body["request_id"], "info": info, "prompt": prompt, "by": _weights(args)}
+        try:
+            if is_on("fail-prefill"):
+                raise OSError("the switch fail-prefill is on")
+            address = info["decode_ip"], int(info["decode_connector_port"])
+            with socket.create_connection(address, 30) as link:
+                link.sendall(json.dumps(push).encode() + b"\n")
+                if not link.recv(16):
+                    raise OSError("decode refused")
+        except OSError as error:
+            yield _error(f"PD Error: {error}")
+        else:
+            yield " "
+
+    def _decode(self, body):
+        push = _PUSHED[body["request_id"]].get()  # with no deadline, as in the original
+        yield f"{push['by']}>{_weights(self.server.args)}"
+        hold("hold-stream")
+        for word in push["prompt"].split():
+            yield f" {word}"
+
+    def _chunk(self, body, text, kind):
+        choice = {kind: {"content": text}} if "chat" in self.path else {"text": text}
+        return {"id": f"cmpl-{body['request_id']}", "choices": [choice]}
+
+    def _answer(self, status, body=None, content_type="application/json"):
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.end_headers()
+        if body:
+            self.wfile.write(json.dumps(body).encode())
+
+
+def _weights(args):
+    return Path(args.model).name
+
+
+def _error(message, kind="internal_error"):
+    return {"error": {"message": message, "type": kind, "param": None, "code": None}}

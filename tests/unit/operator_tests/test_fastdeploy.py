@@ -1,0 +1,206 @@
+"""What the operator renders, gates, plans and reports for the fastdeploy engine."""
+
+import json
+import runpy
+from datetime import UTC, datetime
+
+import pytest
+
+from pdserve_cli.manifest import load_deployment
+from pdserve_operator import render, rollout
+from pdserve_operator.api import Defaults
+from pdserve_operator.api.engine_rules import RESERVED_FLAGS
+from pdserve_operator.api.names import CACHE_READY_GATE, POD_ROLES, TRANSFER_GATE
+from pdserve_operator.api.spec import RolloutSpec
+from pdserve_operator.fleet import PodSet
+from pdserve_operator.readiness.transfer_gate import Member, pair_of
+from pdserve_operator.status import Target, build_status
+from pdserve_runtime.contract import Failure
+from tests.support.fastdeploy_pods import STAND_IN
+from tests.unit.operator_tests.builders import REPO, deployment, pod, pod_template
+from tests.unit.operator_tests.invalid_specs import FASTDEPLOY
+from tests.unit.operator_tests.test_render import CHART
+from tests.unit.operator_tests.test_status import PARENT, restarted, status_of, unschedulable
+from tests.unit.operator_tests.test_transfer_gate import gate, member, written
+
+parse_flags = runpy.run_path(str(STAND_IN / "fastdeploy/flags.py"))["parse"]
+FP8 = {"kv_cache_quant_type": "block_wise_fp8"}
+
+
+def flags_of(template):
+    (container,) = template["spec"]["containers"]
+    return parse_flags(container["command"][3:] + container.get("args", []))
+
+
+def test_the_example_has_what_rdma_mtp_and_the_fp8_cache_need():
+    example = load_deployment(REPO / "examples/fastdeploy-ernie.yaml")
+    for role in ("prefill", "decode"):
+        template = render.replica_set(example, role, Defaults())["spec"]["template"]
+        flags, (runtime,) = flags_of(template), template["spec"]["containers"]
+        assert (flags.splitwise_role, flags.tensor_parallel_size, flags.block_size) == (role, 4, 64)
+        assert flags.speculative_config["model"].endswith("/mtp")
+        assert flags.quantization.items() > (FP8 | {"moe_quant_type": "wint4"}).items()
+        assert runtime["resources"]["limits"] == {"nvidia.com/gpu": "4", "rdma/hca": "1"}
+        assert runtime["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
+        ours = {word.partition("=")[0] for word in runtime["command"][3:]}
+        assert ours <= set(RESERVED_FLAGS.split())
+
+
+def mix(dense, experts):
+    return {"quantization": "mix_quant", "dense_quant_type": dense, "moe_quant_type": experts}
+
+
+@pytest.mark.parametrize(
+    ("weights", "cache", "expected"),
+    [
+        (None, "auto", None),
+        ("wint4", "auto", {"quantization": "wint4"}),
+        (None, "block_wise_fp8", {"quantization": "mix_quant"} | FP8),
+        ("wint4", "block_wise_fp8", mix("wint4", "wint4") | FP8),
+        ("wint8/wint4", "auto", mix("wint8", "wint4")),
+    ],
+)
+def test_weights_and_cache_merge_into_one_flag(weights, cache, expected):
+    spec = {"model": {"name": "/m", "quantization": weights}, "cache": {"dtype": cache}}
+    assert flags_of(pod_template(**FASTDEPLOY, **spec)).quantization == expected
+
+
+def test_the_supervisor_is_a_sidecar_that_holds_nothing_back():
+    spec = pod_template(defaults=CHART, **FASTDEPLOY, model={"name": "/m", "servedName": "-$(A)"})
+    (sidecar,), (runtime,) = spec["spec"]["initContainers"], spec["spec"]["containers"]
+    assert (sidecar["restartPolicy"], sidecar["image"]) == ("Always", CHART.router_image)
+    assert not {"startupProbe", "readinessProbe", "lifecycle"} & sidecar.keys()
+    assert "gpu" not in json.dumps(sidecar["resources"])
+    assert {"readinessProbe", "livenessProbe", "lifecycle"} <= runtime.keys()
+    assert sidecar["volumeMounts"] == runtime["volumeMounts"]
+    assert "--served-model-name=-$$(A)" in runtime["command"]
+
+
+def test_only_the_download_gets_the_hubs_token():
+    model = {"name": "org/model", "tokenSecret": {"name": "hub"}}
+    spec = pod_template(defaults=CHART, **FASTDEPLOY, model=model)["spec"]
+    containers = spec["initContainers"] + spec["containers"]
+    assert [c["name"] for c in containers] == ["fetch", "supervisor", "runtime"]
+    assert ["HF_TOKEN" in json.dumps(c) for c in containers] == [True, False, False]
+    assert all("/model-cache" in json.dumps(c["volumeMounts"]) for c in containers)
+
+
+@pytest.mark.parametrize(
+    "overlay",
+    [
+        {"initContainers": [{"name": "supervisor", "$patch": "delete"}]},
+        {"shareProcessNamespace": False},
+        {"hostIPC": True},
+    ],
+)
+def test_a_pod_template_cannot_blind_the_supervisor(overlay):
+    with pytest.raises(render.TemplateError, match=next(iter(overlay))):
+        pod_template(**FASTDEPLOY, decode={"podTemplate": {"spec": overlay}})
+
+
+@pytest.mark.parametrize(
+    ("edit", "is_new"),
+    [
+        ({"prefill": {"gpus": 2}, "decode": {"gpus": 2}}, True),
+        ({"model": {"name": "org/model", "quantization": "wint8"}}, True),
+        ({"engine": "builtin"}, True),
+        ({"transfer": {"backend": "rdma"}}, False),
+    ],
+)
+def test_what_makes_a_revision(edit, is_new):
+    before, after = (deployment(**FASTDEPLOY | fields).spec for fields in ({}, edit))
+    assert (render.revision(before) != render.revision(after)) == is_new
+
+
+def fastdeploy(role, **fields):
+    found = member(role)
+    return Member(found.pod, found.report.model_copy(update={"engine": "fastdeploy"} | fields))
+
+
+def test_neither_role_passes_alone_and_a_pass_is_never_called_verified():
+    prefill, decode = fastdeploy("prefill"), fastdeploy("decode")
+    assert gate(decode)[:2] == gate(prefill)[:2] == (False, "NoPeer")
+    opened = gate(decode, prefill, outcomes={pair_of(prefill, decode): None})
+    assert opened[:2] == (True, "NotChecked")
+    assert gate(written(decode, opened)) == opened
+    failing = fastdeploy("prefill", cause=Failure(reason="StartupTimeout", message="hung"))
+    assert not gate(failing, decode, outcomes={pair_of(prefill, decode): None}).ready
+
+
+def closed(found, reason, message="why"):
+    condition = {"type": CACHE_READY_GATE, "status": "False", "reason": reason, "message": message}
+    found["status"]["conditions"].append(condition)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("failing", "reason", "message"),
+    [
+        (closed(pod(), "QuantizationOverridden"), "QuantizationOverridden", "why"),
+        (closed(restarted(exitCode=137), "StartupTimeout"), "StartupTimeout", "why"),
+        (closed(restarted(exitCode=0), "EngineExited"), "EngineExited", "with code 0; why"),
+        (closed(restarted(reason="OOMKilled"), "EngineExited"), "OOMKilled", "out of memory"),
+    ],
+)
+def test_the_sidecars_cause_reaches_the_status(failing, reason, message):
+    status = status_of(decode=[failing])
+    assert status.reason == reason and message in status.message
+
+
+def unchecked(name="p", ready=True):
+    passed = {"type": TRANSFER_GATE, "status": "True", "reason": "NotChecked"}
+    return pod(name, ready=ready, conditions=[passed])
+
+
+def pod_set(role, revision, *pods):
+    metadata = {"name": f"{revision}-{role}", "labels": {"pdserve.dev/revision": revision}}
+    spec = {"replicas": len(pods), "selector": {"matchLabels": {"pdserve.dev/role": role}}}
+    return PodSet({"metadata": metadata, "spec": spec}, list(pods))
+
+
+def target(decodes_alone=False, **replicas):
+    return Target(
+        revision="new",
+        replicas=dict.fromkeys(POD_ROLES, 1) | replicas,
+        set_names={role: f"new-{role}" for role in POD_ROLES},
+        decodes_alone=decodes_alone,
+    )
+
+
+def conditions(wanted, *prefill):
+    sets = [
+        *prefill,
+        pod_set("decode", "new", unchecked()),
+        pod_set("router", "new", pod(ready=True)),
+    ]
+    status = build_status(parent=PARENT, target=wanted, sets=sets, now="now")
+    return {c.type: (c.status, c.reason) for c in status.conditions}
+
+
+def test_ready_needs_both_roles_of_one_revision_and_says_what_was_not_checked():
+    found = conditions(target(), pod_set("prefill", "new", unchecked()))
+    assert found["Ready"] == ("True", "Serving")
+    assert found["TransferVerified"] == ("Unknown", "NotChecked")
+    loading = pod_set("prefill", "new", unchecked(ready=False))
+    assert conditions(target(), loading)["Ready"] == ("False", "Starting")
+    old = pod_set("prefill", "old", unchecked())
+    assert conditions(target(), old, loading)["Ready"] == ("False", "RollingOut")
+    assert conditions(target(prefill=0))["Ready"] == ("False", "ScaledToZero")
+
+
+def next_replicas(wanted, *new):
+    old = [pod_set(role, "old", unchecked(role)) for role in ("prefill", "decode")]
+    return rollout.next_replicas(RolloutSpec(), wanted, [*old, *new], (), datetime.now(UTC))
+
+
+def test_a_new_decode_pod_whose_peer_is_not_ready_replaces_no_old_one():
+    waiting = [unchecked(ready=False), unschedulable("Insufficient nvidia.com/gpu")]
+    new = pod_set("prefill", "new", *waiting), pod_set("decode", "new", unchecked())
+    assert next_replicas(target(prefill=2), *new)["old-decode"] == 1
+
+
+@pytest.mark.parametrize("ready", [False, True])
+def test_old_prefill_stays_as_long_as_old_decode_though_the_spec_wants_none(ready):
+    new = pod_set("decode", "new", pod(ready=ready))
+    replicas = next_replicas(target(decodes_alone=True, prefill=0), new)
+    assert replicas["old-prefill"] == replicas["old-decode"] == int(not ready)
