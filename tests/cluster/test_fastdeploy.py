@@ -1,0 +1,177 @@
+"""Pods of the fastdeploy engine, with the stand-in in FastDeploy's place and no GPU behind them."""
+
+import json
+import secrets
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+import yaml
+
+from pdserve_operator.api.names import MODEL_ROLES, TRANSFER_GATE
+from pdserve_operator.fleet import is_ready
+from pdserve_operator.objects import condition_of, name_of
+from pdserve_runtime.contract import FASTDEPLOY_MODULE
+from tests.cluster.cluster import direct_session, wait_for
+from tests.cluster.workspace import SERVED_NAME, tiny_manifest, with_env
+from tests.support.fastdeploy_pods import STAND_IN
+from tests.support.pods import events
+from tests.unit.operator_tests.builders import REPO
+
+IMAGE = "localhost/pdserve/operator:dev"  # any that is on the node and has Python
+PROMPT = "one two three"
+
+
+class StandIn:
+    """Builds specs that run it, and sets its switches through the models volume."""
+
+    def __init__(self, models):
+        self._models, self._name = models, f"switches-{secrets.token_hex(4)}"
+        shutil.copytree(STAND_IN, models / "stand-in", dirs_exist_ok=True)
+        for role in MODEL_ROLES:
+            (models / self._name / role).mkdir(parents=True)
+        for path in models.rglob("*"):
+            path.chmod(0o755)
+
+    def role(self, role):
+        switches = f"/models/{self._name}/{role}"
+        return with_env(PYTHONPATH="/models/stand-in", STAND_IN_SWITCHES=switches)
+
+    def manifest(self, **fields):
+        roles = {role: self.role(role) | {"gpus": 2} for role in MODEL_ROLES}
+        manifest = tiny_manifest(engine="fastdeploy", image=IMAGE, **roles | fields)
+        del manifest["spec"]["cache"]["size"]
+        return manifest
+
+    def on(self, role, switch):
+        (self._models / self._name / role / switch).touch()
+
+    def off(self, role, switch):
+        (self._models / self._name / role / switch).unlink()
+
+
+@pytest.fixture
+def stand_in(models, advertise_gpus):
+    advertise_gpus("16")
+    return StandIn(models)
+
+
+def stream(url):
+    body = {"model": SERVED_NAME, "prompt": PROMPT, "max_tokens": 8, "stream": True}
+    return events(
+        direct_session().post(f"{url}/v1/completions", json=body, stream=True, timeout=90)
+    )
+
+
+def text_of(chunks):
+    return "".join(chunk["choices"][0]["text"] for chunk in chunks)
+
+
+def wait_stage(space, pod, words):
+    def reached():
+        with suppress(OSError):
+            return words in space.pod_status(pod)["stage"]
+
+    wait_for(f"{name_of(pod)} to reach {words}", reached)
+
+
+def test_a_pod_starts_serves_outlives_sigkill_and_drains(space, stand_in):
+    stand_in.on("prefill", "hold-weights")
+    space.apply(stand_in.manifest())
+    decode = space.wait_pod("decode", "a Ready decode pod", is_ready)
+    waiting = space.wait_status("decode", lambda status: status["decode"]["readyReplicas"])
+    assert condition_of(waiting, "Ready")["status"] == "False"
+    assert not any(map(is_ready, space.pods("router") + space.pods("prefill")))
+
+    stand_in.off("prefill", "hold-weights")
+    resource = space.wait_serving()
+    assert condition_of(resource, "TransferVerified")["reason"] == "NotChecked"
+    assert "not checked" in resource["status"]["message"]
+    assert condition_of(decode, TRANSFER_GATE)["reason"] == "NotChecked"
+    assert space.complete(PROMPT) == f"tiny>tiny {PROMPT}"
+    logs = ("logs", name_of(decode), "--container=supervisor")
+    wait_for("the log", lambda: "[workerlog.0] INFO loading" in space.kubectl(*logs).stdout)
+
+    stand_in.on("decode", "hold-start")
+    space.signal(decode, FASTDEPLOY_MODULE, "SIGKILL")
+    wait_stage(space, decode, "left from an earlier run")
+    assert "ended at the stage 'serving'" in space.wait_failure("EngineExited")
+    wait_for("the pod to leave", lambda: name_of(decode) not in space.ready_endpoints())
+    stand_in.off("decode", "hold-start")
+    space.wait_serving()
+
+    stand_in.on("decode", "hold-stream")
+    chunks = stream(space.url())
+    next(chunks)
+    space.kubectl("delete", "pod", name_of(decode), "--wait=false")
+    wait_stage(space, decode, "draining 1 requests")
+    stand_in.off("decode", "hold-stream")
+    assert text_of(chunks) == f" {PROMPT}"
+    wait_for("the drained pod to go", lambda: not space.get("pods", name_of(decode)))
+
+
+def test_a_hung_start_reaches_the_status_and_a_restart_mends_it(space, stand_in):
+    stand_in.on("decode", "hold-weights")
+    space.apply(stand_in.manifest(startupTimeoutSeconds=10, router={"replicas": 0}))
+    message = space.wait_failure("StartupTimeout")
+    assert "its API does not answer" in message and "hold-weights is on" in message
+    stand_in.off("decode", "hold-weights")
+    (runtime,) = space.wait_pod("decode", "a restart", is_ready)["status"]["containerStatuses"]
+    assert runtime["restartCount"] > 0
+
+
+def test_rollouts_between_engines_and_weights_mix_nothing_and_lose_nothing(space, stand_in):
+    builtin, answers, stop = tiny_manifest(), [], []
+
+    def client(url):
+        while not stop:
+            text = text_of(stream(url))
+            answers.append(text if text.endswith(PROMPT) else "builtin")
+
+    def roll_to(manifest, expected):
+        space.apply(manifest)
+        space.wait_serving(150)
+        wait_for(expected, lambda: asking.done() or answers[-1:] == [expected])
+
+    space.apply(builtin)
+    space.wait_serving()
+    with ThreadPoolExecutor() as pool:
+        asking = pool.submit(client, space.url())
+        try:
+            roll_to(stand_in.manifest(), f"tiny>tiny {PROMPT}")
+            roll_to(stand_in.manifest(model="other"), f"other>other {PROMPT}")
+            roll_to(builtin, "builtin")
+        finally:
+            stop.append(True)
+    asking.result()
+    assert set(answers) == {"builtin", f"tiny>tiny {PROMPT}", f"other>other {PROMPT}"}
+
+
+def test_the_check_command_passes_the_example_and_names_a_failure(space, stand_in, tmp_path):
+    manifest = yaml.safe_load((REPO / "examples/fastdeploy-ernie.yaml").read_text())
+    spec = manifest["spec"]
+    manifest["metadata"]["name"], spec["image"] = space.name, IMAGE
+    spec["model"] |= tiny_manifest()["spec"]["model"]
+    spec["speculative"]["model"] = "/models/other"
+    for role in MODEL_ROLES:  # this node has no RDMA device, and the namespace allows no root
+        spec[role] = spec[role] | stand_in.role(role) | {"resources": {}}
+    context = space.kubectl("config", "current-context").stdout.strip()
+
+    def check(*flags):
+        (file := tmp_path / "pd.json").write_text(json.dumps(manifest))
+        command = [sys.executable, REPO / "hack/check-fastdeploy", file, *flags]
+        return subprocess.run(command, capture_output=True, text=True, timeout=240)
+
+    where = (f"--namespace={space.namespace}", f"--context={context}")
+    assert "required: --context" in check(where[0]).stderr
+    result = check(*where)
+    assert result.returncode == 0 and "Passed" in result.stdout, result.stderr
+    assert not space.get("pddeployments", space.name)
+
+    stand_in.on("decode", "fail-start")
+    manifest["metadata"]["name"] = "failing"
+    result = check(*where)
+    assert result.returncode == 1 and "Exited: " in result.stderr, result.stderr
