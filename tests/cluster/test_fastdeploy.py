@@ -113,6 +113,19 @@ def test_a_pod_starts_serves_outlives_sigkill_and_drains(space, stand_in):
     wait_for("the drained pod to go", lambda: not space.get("pods", name_of(decode)))
 
 
+def from_the_hub(manifest, models):
+    """The same, with a Hub id that the models volume holds, as a model cache would."""
+    commit, spec = "a" * 40, manifest["spec"]
+    shutil.copytree(models / "other", models / "models--org--tiny/snapshots" / commit)
+    spec["model"] |= {"name": "org/tiny", "revision": commit}
+    spec["speculative"] = {"method": "mtp", "model": "/models/other"}
+    fetch = {"name": "fetch", "env": [{"name": "HF_HUB_CACHE", "value": "/models"}]}
+    no_claim = {"name": "model-cache", "emptyDir": {}}  # this namespace lacks the chart's
+    for role in MODEL_ROLES:
+        spec[role]["podTemplate"]["spec"] |= {"initContainers": [fetch], "volumes": [no_claim]}
+    return manifest
+
+
 def test_a_hung_start_reaches_the_status_and_a_restart_mends_it(space, stand_in):
     stand_in.on("decode", "hold-weights")
     space.apply(stand_in.manifest(startupTimeoutSeconds=10, router={"replicas": 0}))
@@ -123,7 +136,7 @@ def test_a_hung_start_reaches_the_status_and_a_restart_mends_it(space, stand_in)
     assert runtime["restartCount"] > 0
 
 
-def test_rollouts_between_engines_and_weights_mix_nothing_and_lose_nothing(space, stand_in):
+def test_rollouts_between_engines_and_weights_mix_nothing_and_lose_nothing(space, stand_in, models):
     builtin, answers, stop = tiny_manifest(), [], []
 
     def client(url):
@@ -142,12 +155,12 @@ def test_rollouts_between_engines_and_weights_mix_nothing_and_lose_nothing(space
         asking = pool.submit(client, space.url())
         try:
             roll_to(stand_in.manifest(), f"tiny>tiny {PROMPT}")
-            roll_to(stand_in.manifest(model="other"), f"other>other {PROMPT}")
+            roll_to(from_the_hub(stand_in.manifest(), models), f"model>model {PROMPT}")
             roll_to(builtin, "builtin")
         finally:
             stop.append(True)
     asking.result()
-    assert set(answers) == {"builtin", f"tiny>tiny {PROMPT}", f"other>other {PROMPT}"}
+    assert set(answers) == {"builtin", f"tiny>tiny {PROMPT}", f"model>model {PROMPT}"}
 
 
 def test_the_check_command_passes_the_example_and_names_a_failure(space, stand_in, tmp_path):

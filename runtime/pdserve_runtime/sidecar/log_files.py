@@ -14,6 +14,7 @@ _EVERY_SECONDS = 0.5
 _CHUNK_BYTES = 1 << 20
 _BACKLOG_BYTES = 64 << 10  # of each file, as a restarted supervisor may find gigabytes
 _HEAD_BYTES = 256
+_COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 # Only at the start of a line, since other lines quote prompts and this one reaches the status.
 _ERROR = re.compile(rb"ERROR|CRITICAL|\[[^]]*\] \[ *ERROR\]|[\w.]*(Error|Exception):")
 
@@ -63,7 +64,7 @@ class LogFiles:
             position.head, position.size = head, stat.st_size
             name = os.fsencode(path.relative_to(self._folder))
             while position.offset < stat.st_size and (data := _lines(file, position, quiet)):
-                for line in data.splitlines():
+                for line in _COLOUR.sub(b"", data).splitlines():
                     sys.stdout.buffer.write(b"[%s] %s\n" % (name, line))
                     if _ERROR.match(line):
                         self.last_error = (name + b": " + line[-300:]).decode(errors="replace")

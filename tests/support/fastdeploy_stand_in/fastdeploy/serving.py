@@ -3,7 +3,6 @@
 import json
 import queue
 import socket
-from collections import defaultdict
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -11,7 +10,12 @@ from socketserver import StreamRequestHandler
 
 from fastdeploy import hold, is_on, log
 
-_PUSHED = defaultdict(queue.Queue)  # by request id
+_PUSHED = {}
+
+
+def _inbox(request_id):
+    """The push and the request race to make it, and only setdefault is atomic."""
+    return _PUSHED.setdefault(request_id, queue.Queue())
 
 
 class Connector(StreamRequestHandler):
@@ -21,7 +25,7 @@ class Connector(StreamRequestHandler):
         ours = {"decode_rdma_ports": args.rdma_ports, "decode_tp_size": args.tensor_parallel_size}
         assert ours.items() <= info.items() and info["transfer_protocol"] == "rdma"
         assert len(info["decode_device_ids"]) == args.tensor_parallel_size
-        _PUSHED[push["id"]].put(push)
+        _inbox(push["id"]).put(push)
         self.wfile.write(b"done\n")
 
 
@@ -74,7 +78,7 @@ class Api(BaseHTTPRequestHandler):
             yield " "
 
     def _decode(self, body):
-        push = _PUSHED[body["request_id"]].get()  # with no deadline, as in the original
+        push = _inbox(body["request_id"]).get()  # with no deadline, as in the original
         yield f"{push['by']}>{_weights(self.server.args)}"
         hold("hold-stream")
         for word in push["prompt"].split():
