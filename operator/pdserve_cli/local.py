@@ -68,6 +68,7 @@ def _programs(deployment: PDDeployment, port: int) -> list[Program]:
                 "host": HOST,
                 "port": pod_port,
                 "transfer_port": 0,
+                "admin_port": None,
                 "memory_limit": None if limit is None else to_bytes(limit),
             }
         )

@@ -1,5 +1,6 @@
 """`pdserve local`, run as a user runs it."""
 
+import re
 import signal
 import socket
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import requests
 import yaml
 
 from tests.support.pods import HOST, Server, free_port
@@ -42,6 +44,15 @@ def test_it_serves_and_stops_clean(local, tiny_model, prefills, stop):
     server.process.send_signal(stop)
     assert server.process.wait(60) == 0
     assert not any(process.is_running() for process in descendants)
+
+
+def test_the_specs_transfer_backend_is_the_one_in_use(local, tiny_model):
+    server = local(tiny_model, transfer={"backend": "nixl"}, router={"minHandoffChars": 0})
+    server.wait_ready().complete("hello")
+    decode = re.search(r"decode-0 is at (\S+)", server.log)[1]
+    status = requests.get(f"{decode}/status", timeout=60).json()
+    assert status["cache"]["transport"].startswith("nixl")
+    assert status["counters"]["pullsDone"] == 1
 
 
 def test_a_pod_that_fails_ends_it_with_the_cause(local, tmp_path):

@@ -48,7 +48,8 @@ def test_a_cancelled_read_holds_its_blocks_until_it_ends_and_delays_no_other(sid
     assert link.stalled.wait(60)
     target.channel.send(CancelPull(stalled))
     unhindered = target.start_pull(lease(other, [0]), [1600])
-    assert target.expect(PullEnded) == PullEnded(unhindered, None)
+    ended = target.expect(PullEnded)
+    assert (ended.id, ended.error) == (unhindered, None)
 
     link.resume.set()
     assert "cancelled" in target.expect(PullEnded).error

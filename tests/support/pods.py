@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 from pdserve_runtime.contract import (
     CONFIG_ENV,
@@ -100,6 +101,9 @@ class Server:
         with suppress(requests.ConnectionError):
             return requests.get(self.url + path, params=params, timeout=60)
         return None
+
+    def metrics(self):
+        return samples(self.get("/metrics").text)
 
     def wait_ready(self, path="/readyz"):
         wait_for(lambda: self.get(path), f"{self.url}{path}")
@@ -202,6 +206,12 @@ class VllmRouter(Server):
             *("--prometheus-host", HOST, "--prometheus-port", str(free_port())),
         ]
         super().__init__([*command, *args], port)
+
+
+def samples(text):
+    """Each metric's last sample, by name."""
+    families = text_string_to_metric_families(text)
+    return {sample.name: sample for family in families for sample in family.samples}
 
 
 def events(response):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pdserve_operator.api import Defaults, Spec
 from pdserve_operator.objects import Object
 from pdserve_runtime.contract import (
+    ADMIN_PORT,
     CONFIG_ENV,
     HTTP_PORT,
     HTTP_PORT_NAME,
@@ -24,6 +25,13 @@ def literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
+def our_ports() -> list[Object]:
+    return [
+        {"name": HTTP_PORT_NAME, "containerPort": HTTP_PORT},
+        {"name": "admin", "containerPort": ADMIN_PORT},
+    ]
+
+
 def base_container(
     *,
     name: str,
@@ -39,7 +47,7 @@ def base_container(
         "imagePullPolicy": defaults.image_pull_policy,
         "command": list(command),
         "env": [{"name": CONFIG_ENV, "value": config_text}, {"name": "HOME", "value": SCRATCH}],
-        "ports": [{"name": HTTP_PORT_NAME, "containerPort": HTTP_PORT}],
+        "ports": our_ports(),
         "volumeMounts": [{"name": "scratch", "mountPath": SCRATCH}],
         # No startup probe: it would hold back the readiness probe, and /livez answers early.
         "readinessProbe": {

@@ -39,6 +39,8 @@ def pod_config(deployment: PDDeployment, role: Role) -> PodConfig:
         speculative=SpeculativeSettings(**spec.speculative.model_dump())
         if spec.speculative
         else None,
+        transfer_backend="nixl" if spec.transport == "nixl" else "zmq",
+        admin_port=ADMIN_PORT,
         startup_timeout_seconds=spec.startup_timeout_seconds,
         drain_timeout_seconds=spec.drain_timeout_seconds,
     )

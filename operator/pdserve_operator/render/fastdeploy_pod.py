@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from pdserve_operator.api import Defaults, PDDeployment
 from pdserve_operator.api.names import FETCH_CONTAINER, RUNTIME_CONTAINER, SUPERVISOR_CONTAINER
 from pdserve_operator.objects import Object
-from pdserve_operator.render.base_pod import POD_IP, SCRATCH, base_container, base_pod, literal
+from pdserve_operator.render.base_pod import (
+    POD_IP,
+    SCRATCH,
+    base_container,
+    base_pod,
+    literal,
+    our_ports,
+)
 from pdserve_operator.render.fastdeploy_command import fastdeploy_command, fastdeploy_config
 from pdserve_operator.render.weights import add_weights, needs_hub
 from pdserve_runtime.contract import (
@@ -64,7 +71,7 @@ def _sidecar(config: PodConfig, defaults: Defaults) -> Object:
     container["volumeMounts"].append(_SHARED_MEMORY)
     return container | {
         "restartPolicy": "Always",
-        "ports": [{"name": "http", "containerPort": HTTP_PORT}],
+        "ports": our_ports(),
         # /livez speaks for FastDeploy, so only silence can say that the supervisor itself hangs.
         "livenessProbe": {
             "httpGet": {"path": "/status", "port": HTTP_PORT},

@@ -6,7 +6,7 @@ from pdserve_operator.objects import Object
 from pdserve_operator.render.base_pod import base_container, base_pod
 from pdserve_operator.render.config import router_config
 from pdserve_operator.render.metadata import child_metadata, role_labels, role_name
-from pdserve_runtime.contract import ADMIN_PORT, ROUTER_COMMAND
+from pdserve_runtime.contract import ROUTER_COMMAND
 
 _RBAC = "rbac.authorization.k8s.io"
 # kube-proxy sends new connections for a moment after a pod starts to stop, and tells nobody.
@@ -23,7 +23,6 @@ def router_pod(deployment: PDDeployment, defaults: Defaults) -> Object:
     )
     resources = deployment.spec.router.resources.model_dump(exclude_defaults=True)
     container["resources"] = resources or {"requests": {"cpu": "50m", "memory": "128Mi"}}
-    container["ports"].append({"name": "admin", "containerPort": ADMIN_PORT})
     # Not the `sleep` action, which needs Kubernetes 1.30.
     container["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", str(_UNLISTING_SECONDS)]}}}
     pod = base_pod(container, deployment.spec, defaults)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -86,11 +87,11 @@ class Holds:
         return lambda expired: loop.call_soon_threadsafe(ended, expired)
 
     async def _pull(self, order: StartPull, blocks: Blocks) -> None:
-        failure = None
+        failure, began = None, time.monotonic()
         try:
             cancel = self._cancels[order.id]
             await self._puller.pull(order.ticket, order.prompt_digest, order.skip, blocks, cancel)
         except PullError as error:
             failure = str(error)
         del self._cancels[order.id]
-        self._engine.send(PullEnded(order.id, failure))
+        self._engine.send(PullEnded(order.id, failure, time.monotonic() - began))

@@ -68,6 +68,7 @@ class PullEnded(Message, frozen=True):
 
     id: int
     error: str | None
+    seconds: float
 
 
 class MoveCanary(Message, frozen=True):

@@ -16,7 +16,7 @@ ROUTER_COMMAND = ("python", "-m", "pdserve_runtime.router")
 HTTP_PORT = 8000
 HTTP_PORT_NAME = "http"
 TRANSFER_PORT = 8001
-ADMIN_PORT = 8002  # a router's, for what its clients should not reach
+ADMIN_PORT = 8002  # read-only: a scraper may reach it, and a router's clients should not
 
 # How long /readyz waits for a starting pod before it says 503. A probe's timeout must exceed it.
 READY_HOLD_SECONDS = 2
@@ -65,6 +65,7 @@ class PodConfig(Message):
     host: str = ""  # every address, of both families
     port: int = HTTP_PORT
     transfer_port: int = TRANSFER_PORT  # 0: any free port
+    admin_port: int | None = None
     fastdeploy: FastDeploySettings | None = None
 
     @property

@@ -39,6 +39,7 @@ class Engine:
         self._counted: Counter[str] = Counter()
         self._scheduler = Scheduler(self._pool, limits, self._tell_owner, self._counted)
         self._outputs: list[Output] = []
+        self._pull_seconds: list[float] = []
         self._leases: dict[int, list[int]] = {}
 
     def run(self) -> None:
@@ -87,6 +88,8 @@ class Engine:
             case PullEnded():
                 if event.error and not self._scheduler.pulling[event.id].abandoned:
                     log.warning("%s; computing the prompt here", event.error)
+                if event.error is None:
+                    self._pull_seconds.append(event.seconds)
                 self._scheduler.pull_ended(event.id, complete=event.error is None)
 
     def _on_result(self, result: Result) -> None:
@@ -130,8 +133,17 @@ class Engine:
             self._counted.pop("blocks_pulled", 0) * self._layout.block_bytes
         )
         leased = len({block for blocks in self._leases.values() for block in blocks})
-        self._supervisor.send(Report(self._outputs, +self._counted, self._pool.free, leased))
-        self._outputs = []
+        report = Report(
+            outputs=self._outputs,
+            counted=+self._counted,
+            free_blocks=self._pool.free,
+            leased_blocks=leased,
+            running=len(self._scheduler.running),
+            waiting=len(self._scheduler.waiting) + len(self._scheduler.pulling),
+            pull_seconds=self._pull_seconds,
+        )
+        self._supervisor.send(report)
+        self._outputs, self._pull_seconds = [], []
         self._counted.clear()
 
     def _hear_owner(self) -> list[FromOwner]:

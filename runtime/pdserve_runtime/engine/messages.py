@@ -65,6 +65,9 @@ class Report(Message, frozen=True):
     counted: dict[str, int]  # what to add to the pod's counters
     free_blocks: int
     leased_blocks: int
+    running: int
+    waiting: int
+    pull_seconds: list[float]
 
 
 ToEngine = Submit | Abort | DeclineLease

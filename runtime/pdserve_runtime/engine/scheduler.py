@@ -114,8 +114,10 @@ class Scheduler:
             sequence.blocks, sequence.remembered = found
             sequence.computed = sequence.remembered * self._limits.block_size
             if not sequence.preempted:
-                self._counted["prompt_tokens_cached"] += min(
-                    sequence.computed, sequence.prompt_length
+                self._counted.update(
+                    prompt_tokens=sequence.prompt_length,
+                    prefix_queries=sequence.prompt_length * self._limits.prefix_cache,
+                    prompt_tokens_cached=min(sequence.computed, sequence.prompt_length),
                 )
             if sequence.ticket and sequence.computed >= sequence.prompt_length:
                 # A resumed answer can find more in the prefix cache than its lease holds.

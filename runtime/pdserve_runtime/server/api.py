@@ -1,6 +1,7 @@
 """The completion routes of a model pod."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import partial
@@ -23,11 +24,12 @@ from pdserve_runtime.server.service import (
     unknown_model,
 )
 from pdserve_runtime.server.streaming import stream
+from pdserve_runtime.server.timings import Timings
 
 
 class Api:
-    def __init__(self, served_name: str) -> None:
-        self._name = served_name
+    def __init__(self, served_name: str, timings: Timings) -> None:
+        self._name, self._timings = served_name, timings
         self.incarnation = ""
         self._tokenizing = ThreadPoolExecutor(2, "tokenize")  # few, to bound its memory
         self._backend: tuple[Served, EngineLink] | None = None
@@ -52,6 +54,7 @@ class Api:
         return web.Response(status=204)
 
     async def _complete(self, kind: type[AnyRequest], http: web.Request) -> web.StreamResponse:
+        arrived = time.monotonic()
         body = await read_body(http)
         if http.headers.get(INCARNATION_HEADER, self.incarnation) != self.incarnation:
             raise ApiError(503, "another pod has this address now", code="wrong_pod")
@@ -74,7 +77,8 @@ class Api:
                 link.decline(handoff.ticket)
             raise
         answer = Answer(job, served.tokenizer)
-        async with aclosing(run_choices(job, link, served.tokenizer)) as deltas:
+        deltas = self._timings.timed(run_choices(job, link, served.tokenizer), arrived)
+        async with aclosing(deltas):
             if job.request.stream:
                 return await stream(http, job, answer, deltas)
             async for delta in deltas:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from time import monotonic
 
 import msgspec
 
@@ -27,6 +28,7 @@ class Delta:
     tokens: list[Token] = field(default_factory=list)
     finish: FinishReason | None = None
     ticket: Ticket | None = None
+    time: float = field(default_factory=monotonic)  # not when a slow reader gets to it
 
 
 async def run_choices(

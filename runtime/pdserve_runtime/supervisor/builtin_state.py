@@ -57,6 +57,7 @@ class BuiltinState(PodState):
         # The owner has revoked every lease, and the next engine starts with an empty pool.
         free = self._manifest.layout.usable_blocks if self._manifest else 0
         self.blocks_changed(free=free, leased=0)
+        self.running = self.waiting = 0
         self.engine_reached("restarting")
 
     def _cache_status(self) -> CacheStatus | None:

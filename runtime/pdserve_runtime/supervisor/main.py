@@ -1,19 +1,25 @@
 """Starts a model pod's supervisor."""
 
 import sys
+from contextlib import AsyncExitStack
+from functools import partial
+
+from prometheus_client import CollectorRegistry
 
 from pdserve_runtime import logs
 from pdserve_runtime.contract import PodConfig
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.options import parse_options
+from pdserve_runtime.server.metrics import metrics_route, new_registry
 from pdserve_runtime.server.service import listen, read_config
 from pdserve_runtime.supervisor.drain import drain_on_sigterm
 from pdserve_runtime.supervisor.ending import run_and_exit
 from pdserve_runtime.supervisor.engine import Engine
+from pdserve_runtime.supervisor.metrics import read_metrics
 from pdserve_runtime.supervisor.probes import probe_routes
 
 
-def engine_of(config: PodConfig) -> Engine:
+def engine_of(config: PodConfig, registry: CollectorRegistry) -> Engine:
     """Imported late, since a sidecar has no use for the tokenizer or numpy."""
     if config.fastdeploy:
         from pdserve_runtime.sidecar.engine import Sidecar
@@ -21,14 +27,20 @@ def engine_of(config: PodConfig) -> Engine:
         return Sidecar(config, config.fastdeploy)
     from pdserve_runtime.supervisor.pod import Pod
 
-    return Pod(config, parse_options(sys.argv[1:]))
+    return Pod(config, parse_options(sys.argv[1:]), registry)
 
 
 async def supervise() -> None:
     config = read_config(PodConfig)
-    engine = engine_of(config)
+    registry = new_registry()
+    engine = engine_of(config, registry)
+    metrics = metrics_route(registry, partial(read_metrics, engine.state))
+    routes = [*probe_routes(engine.state), metrics, *engine.routes()]
     drain_on_sigterm(engine.state, config.drain_timeout_seconds)
-    async with listen(config.host, config.port, probe_routes(engine.state) + engine.routes()):
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(listen(config.host, config.port, routes))
+        if config.admin_port is not None:
+            await stack.enter_async_context(listen(config.host, config.admin_port, [metrics]))
         try:
             await engine.run()
         except FatalError as error:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from aiohttp import web
+from prometheus_client import CollectorRegistry
 
 from pdserve_runtime.cache.devices import find_memory
 from pdserve_runtime.cache.messages import CanaryMoved, Manifest
@@ -19,6 +20,7 @@ from pdserve_runtime.options import Options
 from pdserve_runtime.server.api import Api
 from pdserve_runtime.server.engine_link import EngineLink
 from pdserve_runtime.server.job import Served
+from pdserve_runtime.server.timings import Timings
 from pdserve_runtime.server.tokenizer import ModelTokenizer
 from pdserve_runtime.supervisor.builtin_state import BuiltinState
 from pdserve_runtime.supervisor.canary import CanaryLink
@@ -35,10 +37,11 @@ _FromOwner = Stage | Manifest | CanaryMoved
 
 
 class Pod:
-    def __init__(self, config: PodConfig, options: Options) -> None:
+    def __init__(self, config: PodConfig, options: Options, registry: CollectorRegistry) -> None:
         self._config, self._options = config, options
         self.state = BuiltinState(config)
-        self._api, self._canary = Api(config.model.served_name), CanaryLink()
+        self._timings = Timings(registry, config.model.served_name)
+        self._api, self._canary = Api(config.model.served_name, self._timings), CanaryLink()
 
     def routes(self) -> list[web.RouteDef]:
         return counted(self.state, self._api.routes() + self._canary.routes())
@@ -123,6 +126,9 @@ class Pod:
                         self.state.blocks_changed(
                             free=message.free_blocks, leased=message.leased_blocks
                         )
+                        self.state.running, self.state.waiting = message.running, message.waiting
+                        for seconds in message.pull_seconds:
+                            self._timings.pull.observe(seconds)
                         link.deliver(message.outputs)
         finally:
             self._api.close()

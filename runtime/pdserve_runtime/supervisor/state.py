@@ -19,6 +19,7 @@ class PodState(ABC):
     def __init__(self, config: PodConfig, stages: dict[str, str]) -> None:
         self._config = config
         self.counters: Counter[str] = Counter()
+        self.running = self.waiting = 0  # sequences, where the engine tells
         self.draining = False
         self.alive = True  # False asks the kubelet to restart the engine's container
         self._requests = 0

@@ -1,0 +1,35 @@
+"""What a scraper reads from real pods."""
+
+from tests.support.pods import MODEL, ModelPod, Router
+
+
+def test_pods_count_their_work_and_name_their_transport(tiny_model, backend, keep):
+    settings = {"transfer_backend": backend, "speculative": {"method": "mtp"}}
+    prefill, decode = (keep(ModelPod(tiny_model, r, **settings)) for r in ("prefill", "decode"))
+    router = keep(Router(prefill, decode)).wait_ready()
+    for _ in range(2):
+        router.complete(list(range(40)))
+    decode.wait_idle()
+
+    found, status = decode.metrics(), decode.status()
+    assert status.cache.transport.startswith(backend)
+    for name in ("pdserve_cache_info", "pdserve_kv_transfer_bytes_total"):
+        assert found[name].labels["transport"] == status.cache.transport
+        assert found[name].labels["model_name"] == MODEL
+    expected = {
+        "vllm:prompt_tokens_total": 80,
+        "vllm:generation_tokens_total": 48,
+        "vllm:prefix_cache_queries_total": 80,
+        "vllm:prefix_cache_hits_total": 32,
+        "vllm:time_to_first_token_seconds_count": 2,
+        "vllm:e2e_request_latency_seconds_count": 2,
+        "vllm:inter_token_latency_seconds_count": 46 - status.counters.drafts_accepted,
+        "vllm:spec_decode_num_draft_tokens_total": status.counters.drafts_proposed,
+        "vllm:kv_cache_usage_perc": 0,
+        "vllm:num_requests_running": 0,
+        "pdserve_kv_transfer_seconds_count": 2,
+        "pdserve_kv_transfer_bytes_total": status.counters.bytes_pulled,
+        "pdserve_kv_transfer_failures_total": 0,
+    }
+    assert {name: found[name].value for name in expected} == expected
+    assert prefill.metrics()["pdserve_leases_granted_total"].value == 2
