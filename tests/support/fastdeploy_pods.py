@@ -47,7 +47,7 @@ class FastDeployPod(ModelPod):
         local = {"ports": _free_ports(), "log_folder": str(self.folder / "log")}
         self.settings = config.fastdeploy.model_copy(update=local)
         self.config = config.model_copy(
-            update={"deployment": "", "host": HOST, "port": free_port()}
+            update={"deployment": "", "host": HOST, "port": free_port(), "admin_port": None}
             | {"fastdeploy": self.settings, "revision": revision or config.revision}
         )
         self.signal = signal_path(self.settings.ports.engine_queue)
