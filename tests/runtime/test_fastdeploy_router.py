@@ -3,6 +3,7 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import product
 
 import pytest
 import requests
@@ -59,6 +60,8 @@ def test_a_bad_request_is_the_clients_fault_and_not_retried(pair):
     before = router.counts()
     response = router.post(prompt=PROMPT, max_tokens=0)
     assert response.status_code == 400 and "max_tokens" in response.text
+    chat = {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 0}
+    assert router.post("/v1/chat/completions", **chat).status_code == 400
     assert router.counts() == before
     assert decode.post(prompt=PROMPT).status_code == 400
 
@@ -72,6 +75,24 @@ def test_a_failed_prefill_leaves_nobody_waiting_on_decode(pair, stream):
     finally:
         prefill.off("fail-prefill")
     assert response.status_code >= 500 and "fail-prefill" in response.json()["error"]["message"]
+
+
+def test_a_decode_pod_that_turns_a_request_down_is_passed_over(tiny_model):
+    prefill = FastDeployPod(tiny_model, "prefill")
+    decodes = FastDeployPod(tiny_model), FastDeployPod(tiny_model)
+    with serving(prefill, *decodes) as router:
+        # With each in turn, since the router prefers the one that had the prompt last.
+        for switch, stream in product(["refuse-push", "reschedule", "busy"], [False, True]):
+            for pod in decodes:
+                pod.on(switch)
+                assert all(answer(router, stream).endswith(PROMPT) for _ in range(4))
+                pod.off(switch)
+        assert router.counts().keys() == {"prefill_retries", "decode_retries"}
+
+        prefill.on("reschedule")
+        assert "pd_reschedule" in router.post(prompt=PROMPT).json()["error"]["message"]
+        prefill.on("busy")
+        assert router.post(prompt=PROMPT).status_code == 429
 
 
 def test_only_the_pod_itself_may_drain_it(pair):

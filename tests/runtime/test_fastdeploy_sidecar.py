@@ -20,7 +20,8 @@ FP8 = {"cache": {"dtype": "block_wise_fp8"}}
 
 def test_ready_needs_every_rank_and_the_weights_and_exactly_200(tiny_model):
     switches = ["hold-rank-1", "hold-weights"]
-    with FastDeployPod(tiny_model, switches=switches, speculative={"method": "mtp"}, **FP8) as pod:
+    speculative = {"method": "mtp", "model": str(tiny_model)}
+    with FastDeployPod(tiny_model, switches=switches, speculative=speculative, **FP8) as pod:
         assert pod.wait_stage("not set by rank 1").cache is None
 
         pod.off("hold-rank-1")
@@ -59,6 +60,15 @@ def test_a_signal_left_by_sigkill_counts_for_nothing(tiny_model):
         assert status.cause is None and status.counters.engine_restarts == 1
         assert status.cache.incarnation != first.incarnation
         assert status.cache.fingerprint == first.fingerprint
+
+
+def test_a_fork_that_outlives_its_run_is_not_taken_for_the_next(tiny_model):
+    with FastDeployPod(tiny_model, switches=["leave-fork"]) as pod:
+        pod.wait_ready().wait_logged("the router answered", times=2)
+        pod.engine.kill()
+        pod.wait_cause("EngineExited")
+        pod.start_engine()
+        assert pod.wait_ready().status().counters.engine_restarts == 1
 
 
 def test_a_dead_messager_behind_a_200_ends_the_run(tiny_model):
@@ -138,6 +148,12 @@ def test_a_checkpoint_that_overrides_the_flag_is_reported(tiny_model, tmp_path, 
 def test_weights_that_the_supervisor_cannot_see_are_not_taken_on_trust(tmp_path):
     with FastDeployPod(tmp_path / "absent") as pod:
         assert "model.volume" in pod.wait_cause("ModelNotFound").message
+
+
+def test_the_mtp_head_is_looked_for_in_the_models_mtp_folder(tiny_model):
+    with FastDeployPod(tiny_model, speculative={"method": "mtp"}) as pod:
+        message = pod.wait_cause("ModelNotFound").message
+        assert f"{tiny_model}/mtp" in message and "speculative.model" in message
 
 
 def test_a_hub_model_is_linked_where_the_command_line_points(tiny_model, tmp_path):

@@ -21,7 +21,7 @@ def fastdeploy_config(deployment: PDDeployment, role: Role) -> PodConfig:
     model_folder, mtp_folder = _folder(spec.model.name, "model"), None
     if spec.speculative:
         head = spec.speculative.model
-        mtp_folder = _folder(head, "mtp") if head else model_folder
+        mtp_folder = _folder(head, "mtp") if head else f"{model_folder}/mtp"  # ERNIE's layout
     settings = FastDeploySettings(
         ranks=spec.role(role).gpus,
         model_folder=model_folder,

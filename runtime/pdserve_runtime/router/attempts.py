@@ -2,7 +2,7 @@
 
 import math
 
-from pdserve_runtime.router.legs import LegError, LostError, UnfitError
+from pdserve_runtime.router.legs import BusyError, LegError, LostError, UnfitError
 from pdserve_runtime.router.pods import Pod, able_decodes
 from pdserve_runtime.server.errors import ApiError
 
@@ -23,9 +23,19 @@ class Attempts:
         self._count(failure)
 
     def decode_failed(self, pod: Pod, failure: LegError, now: float) -> None:
+        if isinstance(failure, BusyError):
+            self._again_at[pod], self._last_loss = math.inf, failure.error
+            return
         self._again_at[pod] = math.inf if isinstance(failure, UnfitError) else now + REST_SECONDS
         if self.deadline is None or isinstance(failure, LostError):
             self.deadline = now + WAIT_SECONDS
+        self._count(failure)
+
+    def pair_failed(self, pair: tuple[Pod, Pod], pods: list[Pod], failure: LegError) -> None:
+        """Either may be at fault, so each is passed over if `pods` has another like it."""
+        likes = {(pod.role, pod.identity) for pod in pods if pod not in pair}
+        spared = [pod for pod in pair if pod.serving and (pod.role, pod.identity) in likes]
+        self._again_at |= dict.fromkeys(spared or pair, math.inf)
         self._count(failure)
 
     def allowed(self, pods: list[Pod], now: float) -> list[Pod]:
@@ -40,8 +50,9 @@ class Attempts:
         return self._last_loss or ApiError(503, f"no {lacking} pod is ready")
 
     def _count(self, failure: LegError) -> None:
-        if isinstance(failure, LostError):
+        if isinstance(failure, BusyError | LostError):
             self._last_loss = failure.error
+        if isinstance(failure, LostError):
             self._losses += 1
             if self._losses == MAX_LOSSES:
                 raise failure.error

@@ -1,10 +1,20 @@
 """A stream with no notes, as FastDeploy sends it."""
 
+import re
+
 from pdserve_runtime.router.legs import pod_error
 from pdserve_runtime.server.errors import ApiError
 from pdserve_runtime.server.service import END_OF_STREAM
 
 _ERROR = b'data: {"error"'
+_GIVEN_BACK = re.compile(rb'"finish_reason": ?"pd_reschedule"')  # quotes in text are escaped
+
+
+def given_back(answer: bytes) -> ApiError | None:
+    """FastDeploy reports a failed hand-off as a 200 with a cut text, for its router to retry."""
+    if _GIVEN_BACK.search(answer):
+        return ApiError(500, "FastDeploy gave the request back (pd_reschedule)")
+    return None
 
 
 class PlainEvents:
@@ -21,7 +31,9 @@ class PlainEvents:
             if self._error or self.complete:
                 break
             if event.startswith(_ERROR):
-                self._error = pod_error(502, event.removeprefix(b"data: "))
+                self._error = pod_error(500, event.removeprefix(b"data: "))
+            elif error := given_back(event):
+                self._error = error
             else:
                 self.complete = event.strip() == END_OF_STREAM.strip()
                 passed.append(event + b"\n\n")

@@ -11,7 +11,7 @@ from aiohttp import web
 from pdserve_runtime.contract import PushAddress
 from pdserve_runtime.router.legs import Json, LegError, LostError
 from pdserve_runtime.router.pairing import Route
-from pdserve_runtime.router.plain_events import PlainEvents
+from pdserve_runtime.router.plain_events import PlainEvents, given_back
 from pdserve_runtime.router.pods import Pod
 from pdserve_runtime.router.trip import Trip
 from pdserve_runtime.server.errors import ApiError
@@ -50,7 +50,10 @@ class PushDispatch:
                 except LegError as failure:
                     trip.log(f"lost prefill pod {pod.address}: {failure}")
                     self._prefill_failed = True
-                    trip.attempts.prefill_failed(pod, failure)
+                    if failure.error.status == 500:  # its own word, also for a full decode pod
+                        trip.attempts.pair_failed((pod, route.decode), trip.allowed(), failure)
+                    else:
+                        trip.attempts.prefill_failed(pod, failure)
                     return None
             return await decode
         finally:
@@ -69,12 +72,17 @@ class PushDispatch:
             events.take(data)
             if not events.complete:
                 raise LostError(events.why_incomplete())
+        elif error := given_back(data):
+            raise LostError(error)
         return None
 
     async def _decode(self, pod: Pod, incarnation: str, body: Json) -> web.StreamResponse:
         reply, events = self._trip.reply, PlainEvents()
         try:
             async with self._trip.post(pod, incarnation, body) as answer:
+                streams = answer.content_type == "text/event-stream"
+                if not streams and (error := given_back(await answer.read())):
+                    raise LostError(error)
                 return await reply.relay(answer, events)
         except LegError as failure:
             if events.complete:

@@ -23,19 +23,20 @@ def identity(config: PodConfig, settings: FastDeploySettings) -> dict[str, str]:
     fields = {
         "engine": config.engine,
         "gpus": str(settings.ranks),
-        "cache.dtype": str(quantization.get(_CACHE_TYPE) or "auto"),
+        "cache.dtype": str(_types(quantization).get(_CACHE_TYPE, "auto")),
         "quantization": _digest_json(quantization),
         "config.json": _digest_json(model),
         "weights": digest(_samples(folder)),
     }
     if settings.mtp_folder:
-        fields["MTP weights"] = digest(_samples(_visible(settings.mtp_folder)))
+        head = _visible(settings.mtp_folder, "name the MTP head in speculative.model, and ")
+        fields["MTP weights"] = digest(_samples(head))
     return fields
 
 
-def _visible(folder: str) -> Path:
+def _visible(folder: str, advice: str = "") -> Path:
     if not Path(folder).is_dir():
-        advice = "mount the weights with model.volume, so that the supervisor sees them too"
+        advice += "mount the weights with model.volume, so that the supervisor sees them too"
         raise FatalError("ModelNotFound", f"{folder} is not a folder; {advice}")
     return Path(folder)
 

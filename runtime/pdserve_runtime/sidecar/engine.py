@@ -11,9 +11,10 @@ from aiohttp import web
 
 from pdserve_runtime.contract import DRAIN_ROUTE, Failure, FastDeploySettings, PodConfig
 from pdserve_runtime.errors import FatalError, ungrouped
+from pdserve_runtime.server.bodies import default_budget
 from pdserve_runtime.server.errors import ApiError
 from pdserve_runtime.sidecar.log_files import LogFiles
-from pdserve_runtime.sidecar.processes import Process, find_server
+from pdserve_runtime.sidecar.processes import Process, find_server, ticks_now
 from pdserve_runtime.sidecar.proxy import forward
 from pdserve_runtime.sidecar.run import LOOK_SECONDS, Run
 from pdserve_runtime.sidecar.state import SidecarState
@@ -25,7 +26,8 @@ _NOT_MENDED_BY_A_RESTART = ("QuantizationOverridden", "UserMismatch")
 class Sidecar:
     def __init__(self, config: PodConfig, settings: FastDeploySettings) -> None:
         self._config, self._settings = config, settings
-        self.state = SidecarState(config)
+        self.state, self.body_budget = SidecarState(config), default_budget()
+        self._last_alive = 0  # when the last run was last seen, in ticks
         self._logs = LogFiles(Path(settings.log_folder))
         # A kept connection would race with FastDeploy's closing of idle ones.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
@@ -49,7 +51,7 @@ class Sidecar:
         port, seconds = self._settings.ports.engine_queue, self._config.startup_timeout_seconds
         record = Path(tempfile.gettempdir(), f"pdserve-fastdeploy-{port}")
         deadline = time.monotonic() + seconds
-        while not (server := find_server(port, record)):
+        while not (server := find_server(port, record, self._last_alive)):
             if self.state.phase == "Starting" and time.monotonic() > deadline:
                 message = f"no FastDeploy process was seen in {seconds:g} s"
                 self.state.run_failed(Failure(reason="StartupTimeout", message=message))
@@ -59,14 +61,23 @@ class Sidecar:
     async def _follow(self, server: Process) -> None:
         self._logs.last_error = ""
         self.state.run_began()
+        ending = asyncio.create_task(self._wait_for_end(server))
+        run = Run(self._config, self._settings, self.state, server)
         try:
-            await Run(self._config, self._settings, self.state, server).watch(self._http)
+            # In a task of its own: a task group that fails as it is cancelled drops the cancel.
+            await asyncio.create_task(run.watch(self._http))
         except FatalError as error:
+            if (this := asyncio.current_task()) and this.cancelling():
+                raise asyncio.CancelledError from error
             if not (self.state.draining and self.state.idle):  # else it was told to stop
                 await self._fail(server, error.failure)
-        while server.alive:  # noqa: ASYNC110
-            await asyncio.sleep(LOOK_SECONDS)
+        await ending
         self.state.run_ended()
+
+    async def _wait_for_end(self, server: Process) -> None:
+        while (now := ticks_now()) and server.alive:
+            self._last_alive = now
+            await asyncio.sleep(LOOK_SECONDS)
 
     async def _fail(self, server: Process, cause: Failure) -> None:
         self.state.observed({"FastDeploy": "failed"}, None)  # at once: the logs may take long

@@ -1,6 +1,8 @@
 """An init container: downloads Hub models, and links them where FastDeploy is told to look."""
 
 import asyncio
+import logging
+from functools import partial
 from pathlib import Path
 
 from pdserve_runtime import logs
@@ -29,7 +31,7 @@ async def fetch() -> None:
 
 
 def _fetch_and_link(name: str, revision: str | None, link: Path) -> None:
-    folder = fetch_repository(name, revision)
+    folder = fetch_repository(name, revision, partial(logging.info, "fetching %s: %s", name))
     link.parent.mkdir(parents=True, exist_ok=True)
     link.unlink(missing_ok=True)
     link.symlink_to(folder)

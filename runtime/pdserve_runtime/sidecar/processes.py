@@ -41,13 +41,24 @@ class Process(NamedTuple):
                 os.kill(self.pid, signal.SIGKILL)
 
 
-def find_server(queue_port: int, record: Path) -> Process | None:
-    """`record` is for a restarted supervisor: by then gunicorn may have renamed the process."""
+def ticks_now() -> int:
+    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
+
+
+def find_server(queue_port: int, record: Path, since_ticks: int) -> Process | None:
+    """`record` is for a restarted supervisor: by then gunicorn may have renamed the process.
+
+    A process from before `since_ticks` is a fork that the last run left behind.
+    """
     with suppress(OSError, ValueError, TypeError):
         if (recorded := Process(*map(int, record.read_text().split()))).alive:
             return recorded
     marks = {FASTDEPLOY_MODULE, f"--engine-worker-queue-port={queue_port}"}
-    forks = [process for process, words in _command_lines() if marks <= set(words)]
+    forks = [
+        process
+        for process, words in _command_lines()
+        if marks <= set(words) and process.start_ticks >= since_ticks
+    ]
     server = min(forks, key=lambda process: (process.start_ticks, process.pid), default=None)
     if server:
         record.write_text(f"{server.pid} {server.start_ticks}")

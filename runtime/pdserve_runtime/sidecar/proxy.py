@@ -10,11 +10,13 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
+from pdserve_runtime.server.bodies import json_body, raw_body
 from pdserve_runtime.server.errors import ApiError
-from pdserve_runtime.server.service import EVENT_STREAM_HEADERS, INCARNATION_HEADER, read_body
+from pdserve_runtime.server.service import EVENT_STREAM_HEADERS, INCARNATION_HEADER
 from pdserve_runtime.sidecar.state import SidecarState
 
 DISPATCH_FIELD = "disaggregate_info"
+_CLIENTS_FAULT = ("invalid_request_error", "invalid_request")  # of chat, and of completions
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=1800)
 
 
@@ -25,9 +27,9 @@ async def forward(
         raise ApiError(503, "another pod has this address now", code="wrong_pod")
     if state.phase != "Ready":
         raise ApiError(503, "this pod is not ready; see its /status", code="not_ready")
-    if not (await read_body(request)).get(DISPATCH_FIELD):
+    if not json_body(request).get(DISPATCH_FIELD):
         raise ApiError(400, "a FastDeploy pod cannot serve alone; send this to the router")
-    data = aiohttp.BytesPayload(await request.read(), content_type="application/json")
+    data = aiohttp.BytesPayload(raw_body(request), content_type="application/json")
     url = f"http://127.0.0.1:{port}{request.path}"
     try:
         async with http.post(url, data=data, timeout=_TIMEOUT, allow_redirects=False) as answer:
@@ -56,6 +58,6 @@ def _whole(status: int, body: bytes) -> web.Response:
         raise ApiError(503, "FastDeploy's weights are not in place", code="not_ready")
     # FastDeploy answers 500 to a bad request too, which the router would try on other pods.
     with suppress(msgspec.DecodeError, UnicodeDecodeError, TypeError, KeyError):
-        if status == 500 and msgspec.json.decode(body)["error"]["type"] == "invalid_request_error":
+        if status == 500 and msgspec.json.decode(body)["error"]["type"] in _CLIENTS_FAULT:
             status = 400
     return web.Response(status=status, body=body, content_type="application/json")

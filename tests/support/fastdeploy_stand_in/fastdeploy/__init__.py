@@ -13,6 +13,10 @@ A file in the folder $STAND_IN_SWITCHES turns on the behaviour of that name:
     rename         change the process title, as gunicorn does
     hold-prefill   do not push
     fail-prefill   report an error instead of pushing
+    refuse-push    turn a push away, as a decode pod with no free blocks does
+    reschedule     end an answer early, with the finish reason pd_reschedule
+    busy           answer 429
+    leave-fork     start a fork that outlives this process, with the same command line
     hold-stream    stop after an answer's first word
 """
 

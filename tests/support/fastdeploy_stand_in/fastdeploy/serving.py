@@ -25,6 +25,8 @@ class Connector(StreamRequestHandler):
         ours = {"decode_rdma_ports": args.rdma_ports, "decode_tp_size": args.tensor_parallel_size}
         assert ours.items() <= info.items() and info["transfer_protocol"] == "rdma"
         assert len(info["decode_device_ids"]) == args.tensor_parallel_size
+        if is_on("refuse-push"):
+            return
         _inbox(push["id"]).put(push)
         self.wfile.write(b"done\n")
 
@@ -42,8 +44,11 @@ class Api(BaseHTTPRequestHandler):
         log("api_server.log", f"INFO received {body['request_id']}")
         if body.get("model", "default") not in ("default", args.served_model_name):
             return self._answer(500, _error("Unsupported model"))
+        if is_on("busy"):
+            return self._answer(429, _error("Too many requests"))
         if body.get("max_tokens", 1) < 1:
-            return self._answer(500, _error("max_tokens is too small", "invalid_request_error"))
+            kind = "invalid_request_error" if "chat" in self.path else "invalid_request"
+            return self._answer(500, _error("max_tokens is too small", kind))
         chunks = self._prefill(body) if args.splitwise_role == "prefill" else self._decode(body)
         if not body.get("stream"):
             chunks = list(chunks)
@@ -86,6 +91,8 @@ class Api(BaseHTTPRequestHandler):
 
     def _chunk(self, body, text, kind):
         choice = {kind: {"content": text}} if "chat" in self.path else {"text": text}
+        if is_on("reschedule"):
+            choice = {"text": "", "finish_reason": "pd_reschedule"}
         return {"id": f"cmpl-{body['request_id']}", "choices": [choice]}
 
     def _answer(self, status, body=None, content_type="application/json"):

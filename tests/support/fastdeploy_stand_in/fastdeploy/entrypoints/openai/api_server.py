@@ -50,6 +50,8 @@ def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # at once, whatever is in flight
     logs.mkdir(exist_ok=True)
     hold("hold-start")
+    if is_on("leave-fork") and not os.fork():
+        signal.pause()
     ready.unlink(missing_ok=True)
     ready.touch(0o600)
     ready.write_bytes(bytes(4 * args.tensor_parallel_size))
