@@ -11,7 +11,7 @@ import msgspec
 import uvloop
 from aiohttp import web
 
-from pdserve_runtime.contract import PodStatus
+from pdserve_runtime.contract import Listener, PodStatus
 from pdserve_runtime.server import handoff, resume
 from pdserve_runtime.server.service import END_OF_STREAM, EVENT_STREAM_HEADERS, event, listen
 from pdserve_runtime.transfer.wire import Ticket
@@ -70,7 +70,8 @@ async def serve(role: str, port: int) -> None:
         return web.json_response(text=ready)
 
     routes = [web.get(path, status) for path in ("/status", "/health", "/readyz")]
-    async with listen(HOST, port, [*routes, web.post("/v1/completions", complete)]):
+    routes.append(web.post("/v1/completions", complete))
+    async with listen(Listener(host=HOST), port, routes, body_budget=1 << 30):
         await asyncio.Event().wait()
 
 

@@ -51,7 +51,7 @@ class Frames(Generic[Incoming]):
         del self._buffer[:end]
         try:
             return self._decoder.decode(body)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ChannelClosedError(f"unreadable message: {error}") from error
 
 

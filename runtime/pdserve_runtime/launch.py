@@ -41,6 +41,10 @@ class Stage(Message, frozen=True):
     name: str
 
 
+class Ping(Message, frozen=True):
+    """From the supervisor. A child's main loop sends it back."""
+
+
 class Fatal(Message, frozen=True):
     reason: str
     message: str

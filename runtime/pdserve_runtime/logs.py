@@ -1,12 +1,57 @@
-"""One log format for every process in a pod."""
+"""One log format for every process: a JSON object on each line, or text for a person."""
 
+import json
 import logging
+import os
+import sys
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+FORMAT_ENV = "PDSERVE_LOG_FORMAT"
+
+request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 
 def configure(process: str) -> None:
-    logging.basicConfig(
-        level=logging.INFO, format=f"%(asctime)s %(levelname)s {process}: %(message)s"
-    )
+    style = os.environ.get(FORMAT_ENV) or ("text" if sys.stderr.isatty() else "json")
+    if style not in ("json", "text"):
+        sys.exit(f"{FORMAT_ENV} must be json or text, not {style!r}")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(process, as_json=style == "json"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
     # The hub client logs each request, signed URL included.
     for noisy in ("httpx", "httpx2"):
         logging.getLogger(noisy).setLevel(logging.WARNING)
+    logging.getLogger("aiohttp.server").addFilter(_without_request_bytes)
+
+
+def fields(**values: object) -> dict[str, object]:
+    """For a logging call's `extra`."""
+    return {"fields": values}
+
+
+def _without_request_bytes(record: logging.LogRecord) -> bool:
+    """aiohttp quotes what it cannot parse, which may be a prompt or a key."""
+    kind = record.exc_info and record.exc_info[0]
+    if kind and kind.__module__ == "aiohttp.http_exceptions":
+        record.msg, record.args, record.exc_info = "malformed HTTP (%s)", (kind.__name__,), None
+    return True
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, process: str, *, as_json: bool) -> None:
+        super().__init__()
+        self._process, self._as_json = process, as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        given = {"request_id": request_id.get()} | getattr(record, "fields", {})
+        extra = {name: value for name, value in given.items() if value != ""}
+        trace = self.formatException(record.exc_info) if record.exc_info else ""
+        if self._as_json:
+            line = {"time": time, "level": record.levelname, "process": self._process}
+            line["message"] = record.getMessage()
+            return json.dumps(line | extra | ({"traceback": trace} if trace else {}))
+        words = [time, record.levelname, f"{self._process}:", record.getMessage()]
+        words += [f"{name}={value}" for name, value in extra.items()]
+        return " ".join(words) + (trace and f"\n{trace}")

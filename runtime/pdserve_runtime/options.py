@@ -16,6 +16,9 @@ class Options(BaseModel, frozen=True):
     pull_stall_seconds: float = Field(default=10, gt=0, allow_inf_nan=False)
     nixl_read_seconds: float = Field(default=60, gt=0, allow_inf_nan=False)
     prefix_cache: bool = True
+    max_waiting: int = Field(default=256, ge=0)  # sequences queued beyond maxSequences
+    frozen_seconds: float = Field(default=10, gt=0, allow_inf_nan=False)
+    step_seconds: float = Field(default=600, gt=0, allow_inf_nan=False)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,8 +1,10 @@
 """`pdserve local`, run as a user runs it."""
 
+import os
 import re
 import signal
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,12 +13,14 @@ import pytest
 import requests
 import yaml
 
+from tests.support.hub_stand_in import TOKEN, Hub
 from tests.support.pods import HOST, Server, free_port
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture
 def local(tmp_path, keep):
-    def start(model, port=None, **spec):
+    def start(model, port=None, env=None, **spec):
         roles = {"prefill": {"gpus": 0}, "decode": {"gpus": 0}, "cache": {"size": "2Mi"}}
         manifest = {
             "apiVersion": "pdserve.dev/v1alpha1",
@@ -28,7 +32,7 @@ def local(tmp_path, keep):
         file.write_text(yaml.safe_dump(manifest))
         port = port or free_port()
         command = [Path(sys.executable).with_name("pdserve"), "local", file, "--port", str(port)]
-        return keep(Server(command, port))
+        return keep(Server(command, port, env))
 
     return start
 
@@ -66,3 +70,30 @@ def test_a_port_in_use_is_named(local, tiny_model, keep):
     server = local(tiny_model, port)
     assert server.process.wait(60) == 1
     assert f"cannot listen on port {port}; try --port" in server.log
+
+
+def test_explain_needs_no_weights_and_local_then_shows_progress_and_agrees(
+    local, tiny_model, tmp_path, keep
+):
+    hub = keep(Hub(HOST, tiny_model))
+    env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HUB_CACHE": str(tmp_path / "hub")}
+    spec = {"prefill": {"gpus": 0, "replicas": 0}, "speculative": {"method": "mtp"}}
+    server = local("org/tiny", env=env, **spec)
+    wait_for(lambda: re.search(r"fetching the model: \d+ MB", server.log), "progress")
+    wait_for(lambda: len(hub.downloaded) == len(hub.files), "every download to begin")
+
+    hub.downloaded.clear()
+    command = [Path(sys.executable).with_name("pdserve"), "render", "--explain", "chat.yaml"]
+    env = os.environ | env | {"HF_HUB_CACHE": str(tmp_path / "empty")}
+    text = subprocess.check_output(command, cwd=tmp_path, env=env, text=True, timeout=120)
+    assert hub.downloaded == {"config.json"}
+
+    hub.weights_may_go.set()
+    assert re.search(r"loading weights: \d+%", server.wait_ready().log)
+    decode = re.search(r"decode-0 is at (\S+)", server.log)[1]
+    cache = requests.get(f"{decode}/status", timeout=60).json()["cache"]
+    asked, fp8 = (re.split(r"   +", line) for line in text.splitlines()[2:4])
+    tokens = cache["blocks"] * cache["blockSize"]
+    # K and V of 3 layers, 2 heads each, of 16 values: 4 bytes each, or 1 and a scale of 4.
+    assert asked[4:] == ["auto *", "768", "2 MiB", f"{tokens:,}", str(tokens // 512)]
+    assert fp8[4:6] == ["block_wise_fp8", "240"]

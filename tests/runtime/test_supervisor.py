@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from tests.support.checkpoints import write_checkpoint
+from tests.support.children import Engine, Owner, make_launch
 from tests.support.pods import HOST, ModelPod, events, holding
 from tests.support.waiting import wait_for
 
@@ -54,6 +55,14 @@ def test_a_killed_owner_ends_the_pod(tiny_model, keep):
     pod.child("cache").kill()
     assert pod.fatal_cause().startswith("CacheOwnerDied: ")
     assert gone(engine)
+
+
+def test_an_idle_engine_lets_go_of_a_dead_owners_memory(tiny_model, new_socket, keep):
+    """By itself: no supervisor is here to end it."""
+    launch = make_launch(tiny_model, new_socket())
+    owner, engine = keep(Owner(launch)), keep(Engine(launch)).warm()
+    owner.process.kill()
+    assert engine.process.wait(60) == 1
 
 
 def test_an_engine_that_keeps_dying_ends_the_pod(tiny_model, keep):
@@ -121,7 +130,7 @@ def test_the_committed_bytes_are_those_planned(tiny_model, cache_kind, keep):
         ),
         (
             {"cache": {"size_bytes": 1000}},
-            "CacheTooSmall: cache.size is 1000 bytes, but one sequence of 512 tokens needs 262144",
+            "CacheTooSmall: cache.size is 1000 bytes, but one sequence of 512 tokens needs 270336",
         ),
         (
             {"cache": {"size_bytes": 2048 * MIB}, "memory_limit": 1024 * MIB},

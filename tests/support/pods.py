@@ -24,6 +24,7 @@ from pdserve_runtime.contract import (
     StaticDiscovery,
 )
 from pdserve_runtime.libc import die_with_parent
+from pdserve_runtime.logs import FORMAT_ENV
 from tests.support.waiting import wait_for
 
 HOST = "127.0.0.1"
@@ -71,7 +72,7 @@ class Server:
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self.process = subprocess.Popen(
             command,
-            env=os.environ | (env or {}),
+            env=os.environ | {FORMAT_ENV: "text"} | (env or {}),
             stdout=self._log,
             stderr=subprocess.STDOUT,
             preexec_fn=die_with_parent,
@@ -173,16 +174,19 @@ class ModelPod(Server):
 
 
 class Router(Server):
-    def __init__(self, *pods, **fields):
+    def __init__(self, *pods, env=None, **fields):
         discovery = StaticDiscovery(addresses=[f"{HOST}:{pod.port}" for pod in pods])
         defaults = {"served_name": MODEL, "port": free_port(), "admin_port": free_port()}
         self.config = config = RouterConfig(discovery=discovery, host=HOST, **defaults | fields)
         command = [sys.executable, "-m", "pdserve_runtime.router"]
-        super().__init__(command, config.port, {CONFIG_ENV: config.model_dump_json()})
+        super().__init__(command, config.port, {CONFIG_ENV: config.model_dump_json()} | (env or {}))
 
     def status(self):
         response = requests.get(f"http://{HOST}:{self.config.admin_port}/status", timeout=60)
         return RouterStatus.model_validate_json(response.content)
+
+    def metrics_text(self):
+        return requests.get(f"http://{HOST}:{self.config.admin_port}/metrics", timeout=60).text
 
     def counts(self):
         """The counters that are not 0."""

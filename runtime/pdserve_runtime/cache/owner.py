@@ -20,7 +20,7 @@ from pdserve_runtime.cache.sizing import size_cache
 from pdserve_runtime.channel import AsyncChannel, frame
 from pdserve_runtime.contract import POD_IP_ENV
 from pdserve_runtime.errors import ungrouped
-from pdserve_runtime.launch import Launch, Stage, abort
+from pdserve_runtime.launch import Launch, Ping, Stage, abort
 from pdserve_runtime.libc import reuse_large_buffers
 from pdserve_runtime.transfer.backends import open_backend
 from pdserve_runtime.transfer.leases import Leases
@@ -28,6 +28,8 @@ from pdserve_runtime.transfer.pull import Puller
 from pdserve_runtime.transfer.source import Source
 
 log = logging.getLogger(__name__)
+
+_Order = MoveCanary | Ping
 
 
 def report(supervisor: socket.socket, stage: str) -> None:
@@ -108,10 +110,13 @@ class _Owner:
                 this_task.cancel()
 
         async def obey(tasks: asyncio.TaskGroup) -> None:
-            orders: AsyncChannel[MoveCanary] = await AsyncChannel.open(supervisor.dup(), MoveCanary)
+            orders: AsyncChannel[_Order] = await AsyncChannel.open(supervisor.dup(), _Order)
             with closing(orders), suppress(ConnectionError):
                 while True:
-                    tasks.create_task(self._move_canary(await orders.receive(), orders))
+                    if isinstance(order := await orders.receive(), Ping):
+                        orders.send(order)
+                    else:
+                        tasks.create_task(self._move_canary(order, orders))
             stop()
 
         loop.add_signal_handler(signal.SIGTERM, stop)
@@ -124,7 +129,7 @@ class _Owner:
                     tasks.create_task(self._serve_consumer(sock))
         log.info("stopping")
 
-    async def _move_canary(self, order: MoveCanary, supervisor: AsyncChannel[MoveCanary]) -> None:
+    async def _move_canary(self, order: MoveCanary, supervisor: AsyncChannel[_Order]) -> None:
         supervisor.send(await self._canary.move(order))
 
     async def _serve_consumer(self, sock: socket.socket) -> None:

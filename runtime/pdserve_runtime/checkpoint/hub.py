@@ -1,31 +1,60 @@
 """Turns a model's name into a local folder."""
 
+import io
 import os
 from pathlib import Path
+from typing import Any
 
 from pdserve_runtime.checkpoint.architecture import read_architecture
 from pdserve_runtime.errors import FatalError
+from pdserve_runtime.progress import Report, throttled
 
 _SETTINGS = ["*.json", "*.jinja"]
 _WEIGHTS = ["*.safetensors"]
 
 
-def fetch_model(name: str, revision: str | None) -> Path:
+def fetch_config(name: str, revision: str | None) -> Path:
+    return _fetch(name, revision, ["config.json"], None)
+
+
+def fetch_model(name: str, revision: str | None, report: Report | None = None) -> Path:
     # An unsupported model is refused before its weights are downloaded.
-    read_architecture(_fetch(name, revision, _SETTINGS))
-    return fetch_weights(name, revision)
+    read_architecture(fetch_config(name, revision))
+    return fetch_weights(name, revision, report)
 
 
-def fetch_weights(name: str, revision: str | None = None) -> Path:
-    return _fetch(name, revision, _SETTINGS + _WEIGHTS)
+def fetch_weights(name: str, revision: str | None = None, report: Report | None = None) -> Path:
+    return _fetch(name, revision, _SETTINGS + _WEIGHTS, report)
 
 
-def fetch_repository(name: str, revision: str | None) -> Path:
+def fetch_repository(name: str, revision: str | None, report: Report) -> Path:
     """Every file, for an engine whose needs we do not know."""
-    return _fetch(name, revision, None)
+    return _fetch(name, revision, None, report)
 
 
-def _fetch(name: str, revision: str | None, patterns: list[str] | None) -> Path:
+def _bars_for(report: Report) -> Any:
+    """The client tells its progress only to progress bars. It learns the total size as it goes."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    bars: list[Any] = []
+
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            shown = {"disable": False, "leave": False, "file": io.StringIO(), "miniters": 1}
+            super().__init__(*arguments, **options | shown)  # type: ignore[no-untyped-call]
+            bars.append(self)
+
+        def display(self, *_: object, **__: object) -> None:
+            if done := max((bar.n for bar in bars if bar.unit == "B"), default=0):
+                files = [f", {bar.n} of {bar.total} files" for bar in bars if bar.unit != "B"]
+                report(f"{done / 1e6:.0f} MB{''.join(files)}")
+
+    return Bar
+
+
+def _fetch(
+    name: str, revision: str | None, patterns: list[str] | None, report: Report | None
+) -> Path:
     if name.startswith("/"):
         if not Path(name).is_dir():
             raise FatalError("ModelNotFound", f"{name} is not a folder")
@@ -43,6 +72,7 @@ def _fetch(name: str, revision: str | None, patterns: list[str] | None) -> Path:
                 allow_patterns=patterns,
                 ignore_patterns=patterns and ["*/*", "consolidated*"],
                 local_files_only=offline,
+                tqdm_class=_bars_for(throttled(report or (lambda _: None))),
             )
         )
     except Exception as error:  # the client raises its HTTP library's errors as well as its own

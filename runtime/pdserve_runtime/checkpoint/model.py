@@ -23,12 +23,7 @@ class Model:
     @classmethod
     def open(cls, folder: Path, mtp_folder: Path | None, max_length: int | None) -> Self:
         architecture = read_architecture(folder)
-        limit = architecture.max_position_embeddings
-        if max_length is not None and max_length > limit:
-            raise FatalError(
-                "UnsupportedModel",
-                f"model.maxLength is {max_length}, but the model has only {limit} positions",
-            )
+        max_length = _length(architecture, max_length)
         stored = list_tensors(folder)
         weights = _select(folder, stored, main_shapes(architecture))
         _refuse_leftovers(
@@ -40,7 +35,23 @@ class Model:
                 raise invalid(mtp_folder, f"no MTP weights ({MTP_PREFIX}.*); set speculative.model")
             weights |= _select(mtp_folder, stored, mtp_shapes(architecture))
             _refuse_leftovers(stored, weights)
-        return cls(architecture, weights, int(mtp_folder is not None), max_length or limit)
+        return cls(architecture, weights, int(mtp_folder is not None), max_length)
+
+    @classmethod
+    def outline(cls, folder: Path, max_length: int | None, *, mtp: bool) -> Self:
+        """From config.json alone: enough to size a cache, but its weights cannot be read."""
+        architecture = read_architecture(folder)
+        shapes = main_shapes(architecture) | (mtp_shapes(architecture) if mtp else {})
+        weights = {name: StoredTensor(folder, "", shape, 0, 0) for name, shape in shapes.items()}
+        return cls(architecture, weights, int(mtp), _length(architecture, max_length))
+
+
+def _length(architecture: Architecture, asked: int | None) -> int:
+    limit = architecture.max_position_embeddings
+    if asked is not None and asked > limit:
+        message = f"model.maxLength is {asked}, but the model has only {limit} positions"
+        raise FatalError("UnsupportedModel", message)
+    return asked or limit
 
 
 def _select(

@@ -9,6 +9,7 @@ from pdserve_runtime.contract.canary import (
 )
 from pdserve_runtime.contract.config import (
     ADMIN_PORT,
+    API_KEY_ENV,
     CONFIG_ENV,
     CPU_REQUEST_ENV,
     HTTP_PORT,
@@ -21,6 +22,7 @@ from pdserve_runtime.contract.config import (
     CacheDtype,
     CacheSettings,
     Device,
+    Listener,
     ModelSource,
     PodConfig,
     Role,
@@ -55,6 +57,7 @@ from pdserve_runtime.contract.status import (
 
 __all__ = [
     "ADMIN_PORT",
+    "API_KEY_ENV",
     "CANARY_OFFER_ROUTE",
     "CANARY_PULL_ROUTE",
     "CANARY_SECONDS",
@@ -86,6 +89,7 @@ __all__ = [
     "Failure",
     "FastDeployPorts",
     "FastDeploySettings",
+    "Listener",
     "ModelSource",
     "Phase",
     "PodConfig",

@@ -7,6 +7,7 @@ from pdserve_runtime.contract.engines import EngineName
 from pdserve_runtime.contract.fastdeploy import FastDeploySettings
 
 CONFIG_ENV = "PDSERVE_CONFIG"
+API_KEY_ENV = "PDSERVE_API_KEY"  # one key on each line
 POD_IP_ENV = "POD_IP"  # the address that peers pull KV from
 CPU_REQUEST_ENV = "PDSERVE_CPU_REQUEST"  # whole cores; sets the engine's default thread count
 
@@ -46,7 +47,15 @@ class SpeculativeSettings(Message):
     model: str | None = None  # None: the MTP weights are in the main checkpoint
 
 
-class PodConfig(Message):
+class Listener(Message):
+    host: str = ""  # every address, of both families
+    port: int = HTTP_PORT
+    admin_port: int | None = None
+    drain_timeout_seconds: float = 300
+    client_timeout_seconds: float = 120  # to send a body, or to take any of an answer
+
+
+class PodConfig(Listener):
     """One prefill or decode pod."""
 
     deployment: str = ""  # namespace/name
@@ -59,13 +68,9 @@ class PodConfig(Message):
     speculative: SpeculativeSettings | None = None
     transfer_backend: TransferBackend = "zmq"
     startup_timeout_seconds: float = 1800
-    drain_timeout_seconds: float = 300
     # "container" reads the cgroup, which also sees limits that admission added. None: no limit.
     memory_limit: Literal["container"] | int | None = "container"
-    host: str = ""  # every address, of both families
-    port: int = HTTP_PORT
     transfer_port: int = TRANSFER_PORT  # 0: any free port
-    admin_port: int | None = None
     fastdeploy: FastDeploySettings | None = None
 
     @property
@@ -86,12 +91,10 @@ class StaticDiscovery(Message):
     addresses: list[str]
 
 
-class RouterConfig(Message):
+class RouterConfig(Listener):
     deployment: str = ""  # as in PodConfig; a pod that names another is never used
     served_name: str
     discovery: ServiceDiscovery | StaticDiscovery
     min_handoff_chars: int = 0  # a shorter prompt goes straight to a decode pod
-    drain_timeout_seconds: float = 300
-    host: str = ""
-    port: int = HTTP_PORT
-    admin_port: int | None = None
+    needs_api_key: bool = False  # stated, so that a lost variable cannot open the door
+    body_budget_bytes: int | None = None  # None: from the container's memory limit

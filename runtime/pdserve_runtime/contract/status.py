@@ -79,6 +79,7 @@ class PodStatus(Message):
     stage: str  # what the pod is waiting for, in words
     cause: Failure | None = None  # a supervisor that outlives it keeps it until the pod is Ready
     cache: CacheStatus | None = None  # set exactly while the cache is ready
+    capacity: int | None = None  # the most sequences that it takes, running and queued
     counters: Counters = Counters()
 
 
@@ -89,6 +90,7 @@ class RouterCounters(Message):
     decode_retries: int = 0  # before the client had any of the answer
     recomputes: int = 0  # prompts left to decode, because no prefill pod could serve
     resumes: int = 0  # streams carried on from the tokens already sent
+    rejections: int = 0  # requests that got a 429 because the pods were full
     failures: int = 0  # requests that ended in a 5xx or an error event
 
 

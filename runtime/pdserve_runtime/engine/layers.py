@@ -12,6 +12,7 @@ from paddle import Tensor, _C_ops
 from pdserve_runtime.checkpoint.model import WEIGHT_DTYPES, Model
 from pdserve_runtime.engine.kv import cast
 from pdserve_runtime.engine.linear import Linear
+from pdserve_runtime.progress import Report, throttled
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 Weights = Mapping[str, Tensor]
@@ -20,8 +21,11 @@ Weights = Mapping[str, Tensor]
 class StoredWeights(Mapping[str, Tensor]):
     """Reads one tensor at a time, so that loading needs little more than the weights."""
 
-    def __init__(self, model: Model, dtype: paddle.dtype) -> None:
+    def __init__(self, model: Model, dtype: paddle.dtype, report: Report | None = None) -> None:
         self._stored, self._dtype = model.weights, dtype
+        self._report = report and throttled(report)
+        self._unread = {name: stored.nbytes for name, stored in model.weights.items()}
+        self._total = sum(self._unread.values())
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._stored)
@@ -32,6 +36,8 @@ class StoredWeights(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         stored = self._stored[name]
         data = np.fromfile(stored.file, np.uint8, stored.nbytes, offset=stored.offset)
+        if self._unread.pop(name, 0) and self._report:
+            self._report(f"{1 - sum(self._unread.values()) / self._total:.0%}")
         values = paddle.to_tensor(data).view(WEIGHT_DTYPES[stored.dtype])
         return cast(values.reshape(stored.shape), self._dtype)
 

@@ -6,6 +6,7 @@ from collections import Counter
 
 import paddle
 
+from pdserve_runtime import logs
 from pdserve_runtime.cache.attach import Attachment
 from pdserve_runtime.cache.layout import blocks_for
 from pdserve_runtime.cache.messages import (
@@ -25,6 +26,7 @@ from pdserve_runtime.engine.runner import Result, Runner
 from pdserve_runtime.engine.scheduler import Limits, Scheduler
 from pdserve_runtime.engine.sequence import Sequence
 from pdserve_runtime.errors import FatalError
+from pdserve_runtime.launch import Ping
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +78,8 @@ class Engine:
                     self._tell_owner(ReleaseLease(order.id))
             case DeclineLease():
                 self._tell_owner(order)
+            case Ping():
+                self._supervisor.send(order)
 
     def _on_owner(self, event: FromOwner) -> None:
         match event:
@@ -86,8 +90,10 @@ class Engine:
                 self._pool.release(self._leases.pop(event.id))
                 self._counted["leases_expired"] += event.expired
             case PullEnded():
-                if event.error and not self._scheduler.pulling[event.id].abandoned:
-                    log.warning("%s; computing the prompt here", event.error)
+                sequence = self._scheduler.pulling[event.id]
+                if event.error and not sequence.abandoned:
+                    trace = logs.fields(request_id=sequence.trace)
+                    log.warning("%s; computing the prompt here", event.error, extra=trace)
                 if event.error is None:
                     self._pull_seconds.append(event.seconds)
                 self._scheduler.pull_ended(event.id, complete=event.error is None)

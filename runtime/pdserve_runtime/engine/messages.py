@@ -6,7 +6,7 @@ import msgspec
 
 from pdserve_runtime.cache.messages import DeclineLease
 from pdserve_runtime.channel import Message
-from pdserve_runtime.launch import Stage
+from pdserve_runtime.launch import Ping, Stage
 from pdserve_runtime.transfer.wire import Ticket
 
 FinishReason = Literal["stop", "length"]
@@ -35,6 +35,7 @@ class Submit(Message, frozen=True):
     wants_lease: bool = False  # generate nothing, and keep the prompt's KV for a peer to pull
     ticket: Ticket | None = None  # pull the prompt's KV instead of computing it
     generated: tuple[int, ...] = ()  # by another pod, whose answer this one carries on
+    trace: str = ""  # the id that the logs know the request by
 
 
 class Abort(Message, frozen=True):
@@ -70,5 +71,5 @@ class Report(Message, frozen=True):
     pull_seconds: list[float]
 
 
-ToEngine = Submit | Abort | DeclineLease
+ToEngine = Submit | Abort | DeclineLease | Ping
 FromEngine = Stage | Warm | Report

@@ -23,6 +23,7 @@ from pdserve_runtime.engine.layers import (
 )
 from pdserve_runtime.engine.sampling import Logits
 from pdserve_runtime.engine.sequence import Chunk
+from pdserve_runtime.progress import Report
 
 
 class MtpHead:
@@ -42,10 +43,10 @@ class MtpHead:
 
 
 class Network:
-    def __init__(self, model: Model, dtype: paddle.dtype) -> None:
+    def __init__(self, model: Model, dtype: paddle.dtype, report: Report | None = None) -> None:
         self._model = shape = model.architecture
         self._dtype = dtype
-        weights = StoredWeights(model, dtype)
+        weights = StoredWeights(model, dtype, report)
         # The largest tensors go first, while there is most room for their temporary copies.
         self._embedding = load_linear(weights, "model.embed_tokens")
         self.head = (

@@ -22,7 +22,7 @@ class Chunk:
 
 class Sequence:
     def __init__(self, request: Submit) -> None:
-        self.id = request.id
+        self.id, self.trace = request.id, request.trace
         self.sampling = request.sampling
         self.wants_lease = request.wants_lease
         self.ticket = request.ticket

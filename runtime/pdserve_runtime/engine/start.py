@@ -20,6 +20,7 @@ from pdserve_runtime.engine.scheduler import Limits
 from pdserve_runtime.engine.sequence import Chunk, Sequence
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.launch import Launch, Stage
+from pdserve_runtime.progress import Report
 
 
 def serve(launch: Launch, sock: socket.socket) -> None:
@@ -27,7 +28,9 @@ def serve(launch: Launch, sock: socket.socket) -> None:
     supervisor: Channel[ToEngine] = Channel(sock, ToEngine)
     config = launch.config
     model = launch.open_model()
-    network = load_network(model, config.device)
+    network = load_network(
+        model, config.device, lambda share: supervisor.send(Stage(f"loading weights: {share}"))
+    )
 
     supervisor.send(Stage("waiting for the cache"))
     cache = attach(launch.attach_socket, config.startup_timeout_seconds, allocates=True)
@@ -49,14 +52,14 @@ def serve(launch: Launch, sock: socket.socket) -> None:
     Engine(runner, limits, cache, supervisor).run()
 
 
-def load_network(model: Model, device: Device) -> Network:
+def load_network(model: Model, device: Device, report: Report | None = None) -> Network:
     if device == "gpu" and not paddle.is_compiled_with_cuda():
         raise FatalError(
             "NoCudaDevice", "the pod has a GPU, but its Paddle is a CPU build; use the GPU image"
         )
     paddle.set_device(device)
     paddle.set_grad_enabled(False)
-    return Network(model, getattr(paddle, COMPUTE_DTYPE[device]))
+    return Network(model, getattr(paddle, COMPUTE_DTYPE[device]), report)
 
 
 def _check_identity(manifest: Manifest, model: Model, config: PodConfig) -> None:

@@ -27,6 +27,10 @@ class RefusedError(LegError):
     """The pod did not start on the request, so a lease is untouched and the request blameless."""
 
 
+class BusyError(RefusedError):
+    """The pod is full. Waiting for it would only move its queue into the router."""
+
+
 class UnfitError(LegError):
     """The pod will never take this stream over, though another may."""
 
@@ -70,6 +74,8 @@ async def post(
                 timeout=_TIMEOUT,
             ) as answer,
         ):
+            if answer.status == 429:
+                raise BusyError(pod_error(answer.status, await answer.read()))
             if answer.status >= 500:
                 error = pod_error(answer.status, await answer.read())
                 raise RefusedError(error) if error.code in _REFUSAL_CODES else LostError(error)

@@ -11,12 +11,15 @@ import uvloop
 from pdserve_runtime import logs
 from pdserve_runtime.contract import RouterConfig, StaticDiscovery
 from pdserve_runtime.errors import FatalError
+from pdserve_runtime.router.api_keys import require_api_key
 from pdserve_runtime.router.drain import Drain
 from pdserve_runtime.router.leases import Releases
+from pdserve_runtime.router.metrics import RouterMetrics
 from pdserve_runtime.router.models import Models
 from pdserve_runtime.router.pods import Pods
 from pdserve_runtime.router.relay import Relay
 from pdserve_runtime.router.routes import admin_routes, client_routes
+from pdserve_runtime.server.bodies import default_budget
 from pdserve_runtime.server.service import cancel_on_signals, listen, read_config
 
 
@@ -31,9 +34,14 @@ async def serve() -> None:
         tasks, releases = asyncio.TaskGroup(), Releases(http)
         pods = Pods(http, tasks, config.deployment)
         relay = Relay(config, pods, Models(config.served_name, pods), http, releases)
+        metrics = RouterMetrics(relay)
         if config.admin_port is not None:
-            await enter(listen(config.host, config.admin_port, admin_routes(relay)))
-        clients = await enter(listen(config.host, config.port, client_routes(relay), drain.install))
+            await enter(listen(config, config.admin_port, [*admin_routes(relay), metrics.route]))
+        extensions = [drain.install, metrics.install, *[require_api_key] * config.needs_api_key]
+        budget = config.body_budget_bytes or default_budget()
+        clients = await enter(
+            listen(config, config.port, client_routes(relay), *extensions, body_budget=budget)
+        )
 
         async with tasks:
             if isinstance(config.discovery, StaticDiscovery):

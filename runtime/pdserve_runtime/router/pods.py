@@ -49,6 +49,11 @@ class Pod:
         return self.status.role if self.status else None
 
     @property
+    def is_full(self) -> bool:
+        """As far as this router's own requests show. The pod has the last word."""
+        return bool(self.status and self.status.capacity and self.in_flight >= self.status.capacity)
+
+    @property
     def needs_prefill(self) -> bool:
         return not ENGINES[self.engine].decodes_alone
 

@@ -1,7 +1,8 @@
 """A guess, from the text alone, at which prompts a pod still has in its cache."""
 
 from collections import OrderedDict
-from itertools import takewhile
+from collections.abc import Iterator
+from itertools import accumulate, islice, takewhile
 from typing import Any
 
 import msgspec
@@ -13,19 +14,21 @@ _REMEMBERED_CHUNKS = 1 << 15
 _CHARS_PER_TOKEN = 4
 
 
-def prompt_chars(body: dict[str, Any]) -> int:
-    """The prompt's length. The router has no tokenizer, so a token id counts as four characters."""
+def has_chars(body: dict[str, Any], least: int) -> bool:
+    """The router has no tokenizer, so a token id counts as four characters."""
 
-    def length(value: object, depth: int) -> int:
-        if isinstance(value, str):
-            return len(value)
-        if depth and isinstance(value, list):
-            return sum(length(item, depth - 1) for item in value)
-        if depth and isinstance(value, dict):
-            return length(value.get("content", value.get("text")), depth - 1)
-        return _CHARS_PER_TOKEN if isinstance(value, int) else 0
+    def lengths(value: object) -> Iterator[int]:
+        if isinstance(value, list):
+            for item in value:
+                yield from lengths(item)
+        elif isinstance(value, dict):
+            yield from lengths(value.get("content", value.get("text")))
+        else:
+            yield len(value) if isinstance(value, str) else _CHARS_PER_TOKEN * (value is not None)
 
-    return length(_prompt(body), depth=4)
+    # It stops early, or a million token ids would stall every stream.
+    totals = accumulate(islice(lengths(_prompt(body)), least + 1024), initial=0)
+    return any(total >= least for total in totals)
 
 
 def prefix_hashes(body: dict[str, Any]) -> list[int]:

@@ -7,7 +7,14 @@ import aiohttp
 from aiohttp import web
 
 from pdserve_runtime.router.leases import Lease, Releases
-from pdserve_runtime.router.legs import Json, LegError, RefusedError, UnfitError, pod_error
+from pdserve_runtime.router.legs import (
+    BusyError,
+    Json,
+    LegError,
+    RefusedError,
+    UnfitError,
+    pod_error,
+)
 from pdserve_runtime.router.pairing import Route, choose_prefill, choose_route
 from pdserve_runtime.router.pods import Identity, Pod
 from pdserve_runtime.router.transcript import Transcript
@@ -84,8 +91,11 @@ class PullDispatch:
                 trip.log(f"lost prefill pod {pod.address}: {failure}")
                 self.close()
                 trip.attempts.prefill_failed(pod, failure)
+                busy = failure.error if isinstance(failure, BusyError) else None
             if pod := choose_prefill(trip.allowed(), identity, trip.hashes):
                 trip.count("prefill_retries", f"trying prefill pod {pod.address}")
+            elif busy:  # an overload of prompts must not spill onto the pods that stream
+                raise busy
             else:
                 trip.count("recomputes", f"{route.decode.address} computes the prompt itself")
         return None

@@ -14,14 +14,14 @@ from pdserve_runtime.router.leases import Releases
 from pdserve_runtime.router.legs import LegError
 from pdserve_runtime.router.models import Models
 from pdserve_runtime.router.pairing import Route, choose_route
-from pdserve_runtime.router.pods import Pods
-from pdserve_runtime.router.prefixes import prompt_chars
+from pdserve_runtime.router.pods import Pods, able_decodes
+from pdserve_runtime.router.prefixes import has_chars
 from pdserve_runtime.router.pull_dispatch import PullDispatch
 from pdserve_runtime.router.push_dispatch import PushDispatch
 from pdserve_runtime.router.trip import Dispatch, Trip
 from pdserve_runtime.server import handoff, resume
-from pdserve_runtime.server.errors import ApiError
-from pdserve_runtime.server.service import read_body
+from pdserve_runtime.server.bodies import json_body
+from pdserve_runtime.server.errors import ApiError, overloaded
 
 # A client must not choose whom a pod dials, or whose answer it gets.
 _INTERNAL_FIELDS = (handoff.FIELD, resume.FIELD, *push_dispatch.FIELDS)
@@ -39,12 +39,12 @@ class Relay:
     counters: Counter[str] = field(default_factory=Counter)
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
-        body = await read_body(request)
+        body = json_body(request)
         self.models.check(body.get("model"))
         for internal in _INTERNAL_FIELDS:
             body.pop(internal, None)
         trip = Trip(request, body, self.http, self.counters, self.models.pods_for)
-        hand_off = prompt_chars(body) >= self.config.min_handoff_chars
+        hand_off = has_chars(body, self.config.min_handoff_chars)
         # One for each engine, since a request that starts afresh in a rollout may meet the other.
         dispatches: dict[EngineName, Dispatch] = {
             "builtin": PullDispatch(trip, self.releases, hand_off=hand_off),
@@ -58,19 +58,29 @@ class Relay:
                 if answer is not None:
                     return answer
         except ApiError as error:
-            trip.count("failures", f"failed: {error}")
+            if error.status == 429 and not trip.reply.begun:
+                self.counters["rejections"] += 1
+            else:
+                trip.count("failures", f"failed: {error}")
             return await trip.reply.fail(error)
         finally:
             for dispatch in dispatches.values():
                 dispatch.close()
 
     async def _find_route(self, trip: Trip, hand_off: bool) -> Route:
-        while not (route := choose_route(pods := trip.allowed(), trip.hashes, hand_off=hand_off)):
+        while True:
+            pods = trip.allowed()
+            # A new request is turned away here, before a prefill pod has worked on it for nothing.
+            is_new = not (trip.reply.begun or trip.attempts.deadline)
+            roomy = [pod for pod in pods if not (is_new and pod.role == "decode" and pod.is_full)]
+            if route := choose_route(roomy, trip.hashes, hand_off=hand_off):
+                return route
+            if able_decodes(pods):
+                raise overloaded("every decode pod is full")
             left = (trip.attempts.deadline or self.pods.gap_ends) - time.monotonic()
             if left <= 0:
                 raise trip.attempts.why_no_route(pods)
             await self.pods.changed(min(left, REST_SECONDS))
-        return route
 
 
 async def _attempt(trip: Trip, dispatch: Dispatch, route: Route) -> web.StreamResponse | None:

@@ -2,7 +2,6 @@
 
 import logging
 import time
-import uuid
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -11,13 +10,15 @@ from typing import Protocol
 import aiohttp
 from aiohttp import web
 
+from pdserve_runtime import logs
 from pdserve_runtime.router.attempts import Attempts
-from pdserve_runtime.router.legs import Json, post
+from pdserve_runtime.router.legs import BusyError, Json, RefusedError, post
 from pdserve_runtime.router.pairing import Route
 from pdserve_runtime.router.pods import Pod
 from pdserve_runtime.router.prefixes import prefix_hashes
 from pdserve_runtime.router.reply import Reply
 from pdserve_runtime.server.service import INCARNATION_HEADER
+from pdserve_runtime.server.tracing import ID_HEADER
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +46,7 @@ class Trip:
     ) -> None:
         self.body, self.counters = body, counters
         self._path, self._http, self._candidates = request.path, http, candidates
-        self._id = request.headers.get("X-Request-Id") or uuid.uuid4().hex
-        self._headers = {"X-Request-Id": self._id}
+        self._headers = {ID_HEADER: logs.request_id.get()}
         self.reply = Reply(request, self._headers)
         self.hashes = prefix_hashes(body)
         self.attempts = Attempts()
@@ -65,12 +65,17 @@ class Trip:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         pod.prefixes.add(self.hashes)
         headers = self._headers | {INCARNATION_HEADER: incarnation} | (headers or {})
-        async with post(self._http, pod, self._path, body, headers) as answer:
-            yield answer
+        try:
+            async with post(self._http, pod, self._path, body, headers) as answer:
+                yield answer
+        except BusyError as busy:
+            if self.reply.begun:  # too late for a 429, so this one waits its turn
+                raise RefusedError(busy.error) from busy
+            raise
 
     def count(self, counter: str, what: str) -> None:
         self.counters[counter] += 1
         self.log(what)
 
     def log(self, what: str) -> None:
-        log.warning("request %s: %s", self._id, what)
+        log.warning("%s", what)

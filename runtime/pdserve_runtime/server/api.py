@@ -9,6 +9,9 @@ from functools import partial
 import msgspec
 from aiohttp import web
 
+from pdserve_runtime.server import resume
+from pdserve_runtime.server.admission import Admission
+from pdserve_runtime.server.bodies import json_body
 from pdserve_runtime.server.choices import run_choices
 from pdserve_runtime.server.engine_link import EngineLink
 from pdserve_runtime.server.errors import ApiError
@@ -16,11 +19,9 @@ from pdserve_runtime.server.handoff import LEASES_ROUTE, read_handoff
 from pdserve_runtime.server.job import AnyRequest, Job, Served, make_job, resume_job
 from pdserve_runtime.server.requests import ChatRequest, CompletionRequest, parse_request
 from pdserve_runtime.server.responses import Answer
-from pdserve_runtime.server.resume import read_resume
 from pdserve_runtime.server.service import (
     INCARNATION_HEADER,
     models_route,
-    read_body,
     unknown_model,
 )
 from pdserve_runtime.server.streaming import stream
@@ -28,7 +29,8 @@ from pdserve_runtime.server.timings import Timings
 
 
 class Api:
-    def __init__(self, served_name: str, timings: Timings) -> None:
+    def __init__(self, served_name: str, capacity: int, timings: Timings) -> None:
+        self._admission = Admission(capacity)
         self._name, self._timings = served_name, timings
         self.incarnation = ""
         self._tokenizing = ThreadPoolExecutor(2, "tokenize")  # few, to bound its memory
@@ -55,7 +57,7 @@ class Api:
 
     async def _complete(self, kind: type[AnyRequest], http: web.Request) -> web.StreamResponse:
         arrived = time.monotonic()
-        body = await read_body(http)
+        body = json_body(http)
         if http.headers.get(INCARNATION_HEADER, self.incarnation) != self.incarnation:
             raise ApiError(503, "another pod has this address now", code="wrong_pod")
         if body.get("model") not in (None, "", self._name):
@@ -67,15 +69,23 @@ class Api:
 
         def prepare() -> Job:
             job = make_job(parse_request(body, kind), handoff, served, self._name)
-            begun = read_resume(body)
+            begun = resume.read_resume(body)
             return resume_job(job, *begun, served) if begun else job
 
-        try:
-            job = await asyncio.get_running_loop().run_in_executor(self._tokenizing, prepare)
-        except (ApiError, asyncio.CancelledError):
-            if handoff.ticket:
-                link.decline(handoff.ticket)
-            raise
+        # A 429 leaves the lease alone, since the router may take it to another pod.
+        with self._admission.place(promised=resume.FIELD in body) as resize:
+            try:
+                job = await asyncio.get_running_loop().run_in_executor(self._tokenizing, prepare)
+            except (ApiError, asyncio.CancelledError):
+                if handoff.ticket:
+                    link.decline(handoff.ticket)
+                raise
+            resize(len(job.unfinished))
+            return await self._answer(http, job, served, link, arrived)
+
+    async def _answer(
+        self, http: web.Request, job: Job, served: Served, link: EngineLink, arrived: float
+    ) -> web.StreamResponse:
         answer = Answer(job, served.tokenizer)
         deltas = self._timings.timed(run_choices(job, link, served.tokenizer), arrived)
         async with aclosing(deltas):

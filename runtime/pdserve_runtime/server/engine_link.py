@@ -5,6 +5,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable
 
+from pdserve_runtime import logs
 from pdserve_runtime.cache.messages import DeclineLease
 from pdserve_runtime.engine.messages import Abort, Output, Sampling, Submit, ToEngine
 from pdserve_runtime.server.errors import ApiError
@@ -34,9 +35,8 @@ class EngineLink:
                 self._named.popitem(last=False)
         if self._closed:
             queue.put_nowait(None)
-        self._send(
-            Submit(request_id, prompt, sampling, handoff.wants_lease, handoff.ticket, generated)
-        )
+        wishes = handoff.wants_lease, handoff.ticket, generated
+        self._send(Submit(request_id, prompt, sampling, *wishes, logs.request_id.get()))
         finished = False
         try:
             while not finished:

@@ -21,7 +21,13 @@ class ApiError(Exception):
 
     def response(self) -> web.Response:
         headers = {"Retry-After": "1"} if self.status in (429, 503) else None
+        if self.status == 401:
+            headers = {"WWW-Authenticate": "Bearer"}
         return web.json_response(self.body(), status=self.status, headers=headers)
+
+
+def overloaded(cause: str) -> ApiError:
+    return ApiError(429, f"{cause}; try again shortly", code="overloaded")
 
 
 @web.middleware

@@ -3,20 +3,23 @@
 import asyncio
 import os
 import signal
+import socket
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 from pydantic import BaseModel, ValidationError
 
-from pdserve_runtime.contract import CONFIG_ENV
+from pdserve_runtime.contract import CONFIG_ENV, Listener
 from pdserve_runtime.errors import FatalError
+from pdserve_runtime.server.bodies import read_bodies
 from pdserve_runtime.server.errors import ApiError, openai_errors
+from pdserve_runtime.server.tracing import trace
 
-MAX_BODY_BYTES = 16 << 20
 EVENT_STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
@@ -54,25 +57,36 @@ def cancel_on_signals(first: Callable[[], None] = lambda: None) -> None:
 
 @asynccontextmanager
 async def listen(
-    host: str,
+    config: Listener,
     port: int,
     routes: list[web.RouteDef],
-    extend: Callable[[web.Application], None] = lambda _: None,
+    *extensions: Callable[[web.Application], None],
+    body_budget: int = 0,
 ) -> AsyncIterator[web.AppRunner]:
-    app = web.Application(middlewares=[openai_errors], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[trace, openai_errors])
     app.add_routes(routes)
-    extend(app)
+    for extend in extensions:
+        extend(app)
+    app.middlewares.append(read_bodies(body_budget, config.client_timeout_seconds))
+    app.on_response_prepare.append(partial(_drop_if_unread, config.client_timeout_seconds))
     # Cancelling the handler of a client that left is what frees its blocks.
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, host or None, port, backlog=1024).start()
+            await web.TCPSite(runner, config.host or None, port, backlog=1024).start()
         except OSError as error:
             raise FatalError("PortInUse", f"cannot listen on port {port}: {error}") from error
         yield runner
     finally:
         await runner.cleanup()
+
+
+async def _drop_if_unread(seconds: float, request: web.Request, _: web.StreamResponse) -> None:
+    """The kernel ends a connection whose client takes nothing for that long, at no cost to us."""
+    with suppress(OSError):
+        if sock := request.get_extra_info("socket"):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * seconds))
 
 
 def models_route(names: Callable[[], list[str]]) -> web.RouteDef:
@@ -83,13 +97,6 @@ def models_route(names: Callable[[], list[str]]) -> web.RouteDef:
         return web.json_response({"object": "list", "data": data})
 
     return web.get("/v1/models", models)
-
-
-async def read_body(request: web.Request) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(await request.read(), type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ApiError(400, f"the body must be a JSON object: {error}") from error
 
 
 def unknown_model(name: object, served: list[str]) -> ApiError:

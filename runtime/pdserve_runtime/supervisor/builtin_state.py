@@ -30,6 +30,10 @@ class BuiltinState(PodState):
         self._free_blocks, self._leased_blocks = free, leased
         self._work_ended()
 
+    def model_fetching(self, progress: str) -> None:
+        self._stages["supervisor"] = f"fetching the model: {progress}"
+        self._announce()
+
     def model_fetched(self) -> None:
         self._stages = {"owner": "starting", "engine": "starting"}
         self._announce()

@@ -16,6 +16,7 @@ from pdserve_runtime.contract import (
     CanaryOffer,
     CanaryResult,
 )
+from pdserve_runtime.server.bodies import raw_body
 from pdserve_runtime.server.errors import ApiError
 from pdserve_runtime.transfer.wire import Ticket
 
@@ -47,7 +48,7 @@ class CanaryLink:
 
     async def _pull(self, request: web.Request) -> web.Response:
         try:
-            offer = CanaryOffer.model_validate_json(await request.read())
+            offer = CanaryOffer.model_validate_json(raw_body(request))
         except ValidationError as error:
             raise ApiError(400, f"the body must be what {CANARY_OFFER_ROUTE} gave") from error
         answer = await self._ask(Ticket(**dict(offer)))

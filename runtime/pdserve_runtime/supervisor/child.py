@@ -11,17 +11,25 @@ from typing import Any, Generic
 
 from pdserve_runtime.channel import AsyncChannel, Incoming
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.launch import LAUNCH_ENV, Crash, Fatal, Launch
+from pdserve_runtime.launch import LAUNCH_ENV, Crash, Fatal, Launch, Ping
+from pdserve_runtime.options import Options
+from pdserve_runtime.supervisor.watchdog import Watchdog
 
 _EXIT_SECONDS = 5
 
 
 class Child(Generic[Incoming]):
     def __init__(
-        self, process: asyncio.subprocess.Process, channel: AsyncChannel[Incoming]
+        self, process: asyncio.subprocess.Process, channel: AsyncChannel[Incoming], options: Options
     ) -> None:
         self.process, self.channel = process, channel
-        self._crash = ""
+        self._ending = ""
+        self._watchdog = Watchdog(process.pid, lambda: channel.send(Ping()), options)
+
+    async def kill_if_frozen(self) -> None:
+        self._ending = f"{await self._watchdog.verdict()}, and was killed"
+        with suppress(ProcessLookupError):
+            self.process.kill()
 
     async def messages(self) -> AsyncIterator[Incoming]:
         """Ends when the child does. A fatal cause that it reports is raised here."""
@@ -31,7 +39,9 @@ class Child(Generic[Incoming]):
                 if isinstance(message, Fatal):
                     raise FatalError(message.reason, message.message)
                 if isinstance(message, Crash):
-                    self._crash = message.message
+                    self._ending = f"raised {message.message}"
+                elif isinstance(message, Ping):
+                    self._watchdog.answered()
                 else:
                     yield message
 
@@ -43,8 +53,8 @@ class Child(Generic[Incoming]):
             with suppress(ProcessLookupError):
                 self.process.kill()
         code = await self.process.wait()
-        if self._crash:
-            return f"raised {self._crash}"
+        if self._ending:
+            return self._ending
         if code == -signal.SIGKILL:
             return "was killed by SIGKILL, as happens when memory runs out"
         return (
@@ -63,10 +73,13 @@ async def start_child(module: str, launch: Launch, incoming: Any) -> AsyncIterat
             env=os.environ | {LAUNCH_ENV: launch.model_dump_json(), "OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C reaches only the supervisor, which stops them in order
         )
-    child: Child[Any] = Child(process, await AsyncChannel.open(ours, incoming | Fatal | Crash))
+    channel: AsyncChannel[Any] = await AsyncChannel.open(ours, incoming | Fatal | Crash | Ping)
+    child = Child(process, channel, launch.options)
+    watching = asyncio.create_task(child.kill_if_frozen())
     try:
         yield child
     finally:
+        watching.cancel()
         with suppress(ProcessLookupError):
             process.terminate()
         try:

@@ -8,6 +8,8 @@ from pdserve_runtime.supervisor.state import PodState
 
 
 class Engine(Protocol):
+    body_budget: int  # bytes, for the requests in flight
+
     @property
     def state(self) -> PodState: ...
 

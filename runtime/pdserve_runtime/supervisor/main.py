@@ -38,9 +38,10 @@ async def supervise() -> None:
     routes = [*probe_routes(engine.state), metrics, *engine.routes()]
     drain_on_sigterm(engine.state, config.drain_timeout_seconds)
     async with AsyncExitStack() as stack:
-        await stack.enter_async_context(listen(config.host, config.port, routes))
+        enter = stack.enter_async_context
+        await enter(listen(config, config.port, routes, body_budget=engine.body_budget))
         if config.admin_port is not None:
-            await stack.enter_async_context(listen(config.host, config.admin_port, [metrics]))
+            await enter(listen(config, config.admin_port, [metrics]))
         try:
             await engine.run()
         except FatalError as error:

@@ -37,20 +37,25 @@ _FromOwner = Stage | Manifest | CanaryMoved
 
 
 class Pod:
+    body_budget = 128 << 20  # part of the reserve that the cache leaves free
+
     def __init__(self, config: PodConfig, options: Options, registry: CollectorRegistry) -> None:
         self._config, self._options = config, options
         self.state = BuiltinState(config)
         self._timings = Timings(registry, config.model.served_name)
-        self._api, self._canary = Api(config.model.served_name, self._timings), CanaryLink()
+        self.state.capacity = capacity = config.max_sequences + options.max_waiting
+        self._api = Api(config.model.served_name, capacity, self._timings)
+        self._canary = CanaryLink()
 
     def routes(self) -> list[web.RouteDef]:
         return counted(self.state, self._api.routes() + self._canary.routes())
 
     async def run(self) -> NoReturn:
+        loop = asyncio.get_running_loop()
         with tempfile.TemporaryDirectory(prefix="pdserve-") as folder, ungrouped():
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self.state.enforce_startup_deadline())
-                launch, served = await asyncio.to_thread(self._prepare, Path(folder))
+                launch, served = await asyncio.to_thread(self._prepare, Path(folder), loop)
                 self.state.model_fetched()
                 # The engine is inside the owner's block, so the owner exits last.
                 async with (
@@ -61,14 +66,17 @@ class Pod:
                     followers.create_task(self._keep_engine(launch, served))
         raise AssertionError("a follower returned")
 
-    def _prepare(self, folder: Path) -> tuple[Launch, Served]:
+    def _prepare(self, folder: Path, loop: asyncio.AbstractEventLoop) -> tuple[Launch, Served]:
+        def report(progress: str) -> None:
+            loop.call_soon_threadsafe(self.state.model_fetching, progress)
+
         config = self._config
         find_memory(config)  # a missing GPU should not wait for a download
-        model_folder = fetch_model(config.model.name, config.model.revision)
+        model_folder = fetch_model(config.model.name, config.model.revision, report)
         mtp_folder = None
         if config.speculative and config.speculative.method == "mtp":
             name = config.speculative.model
-            mtp_folder = fetch_weights(name) if name else model_folder
+            mtp_folder = fetch_weights(name, None, report) if name else model_folder
         launch = Launch(
             config=config,
             options=self._options,

@@ -19,6 +19,7 @@ class PodState(ABC):
     def __init__(self, config: PodConfig, stages: dict[str, str]) -> None:
         self._config = config
         self.counters: Counter[str] = Counter()
+        self.capacity: int | None = None
         self.running = self.waiting = 0  # sequences, where the engine tells
         self.draining = False
         self.alive = True  # False asks the kubelet to restart the engine's container
@@ -107,6 +108,7 @@ class PodState(ABC):
             stage=self.stage,
             cause=self._cause,
             cache=None if self._stopping else self._cache_status(),
+            capacity=self.capacity,
             counters=Counters(**self.counters),
         )
 

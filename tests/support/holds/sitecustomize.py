@@ -2,6 +2,8 @@
 
 Put this folder on PYTHONPATH and list the stages in PDSERVE_TEST_HOLD, with commas: started,
 planned, allocated, exported. The owner reports a stage before it waits, so /status shows it.
+
+PDSERVE_TEST_SLOW_STEP makes an engine compute that many seconds for each request, or "deadlock".
 """
 
 import os
@@ -21,3 +23,27 @@ if "pdserve_runtime.cache" in sys.orig_argv and "PDSERVE_TEST_HOLD" in os.enviro
             signal.sigwait({signal.SIGUSR1})
 
     owner.report = report_and_hold
+
+if "pdserve_runtime.engine" in sys.orig_argv and "PDSERVE_TEST_SLOW_STEP" in os.environ:
+    import threading
+    import time
+
+    from pdserve_runtime.engine.sequence import Sequence
+
+    create, slow = Sequence.__init__, os.environ["PDSERVE_TEST_SLOW_STEP"]
+
+    def create_slowly(self, request, *rest):
+        create(self, request, *rest)
+        if any(request.prompt):  # the warm-up's prompts are zeros
+            if slow == "deadlock":
+                threading.Event().wait()
+            end = time.monotonic() + float(slow)
+            while time.monotonic() < end:
+                pass
+
+    Sequence.__init__ = create_slowly
+
+if "pdserve_runtime.cache" in sys.orig_argv and "PDSERVE_TEST_TRANSFER_FAULT" in os.environ:
+    import faulty_transfers
+
+    faulty_transfers.install(os.environ["PDSERVE_TEST_TRANSFER_FAULT"])

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 from aiohttp import web
 
-from pdserve_runtime.contract import PodStatus
+from pdserve_runtime.contract import Listener, PodStatus
 from pdserve_runtime.router import pods as following
 from pdserve_runtime.server.service import listen
 from tests.support.pods import HOST, free_port
@@ -33,7 +33,7 @@ async def followed():
 
     async with (
         asyncio.timeout(60),
-        listen(HOST, port, [web.get("/status", status)]),
+        listen(Listener(host=HOST), port, [web.get("/status", status)]),
         aiohttp.ClientSession() as http,
         asyncio.TaskGroup() as tasks,
     ):

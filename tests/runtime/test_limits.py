@@ -1,0 +1,165 @@
+"""Too much, too large and too slow: each gets a quick answer, and costs nobody else."""
+
+import gzip
+import json
+import socket
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import psutil
+import pytest
+import requests
+
+from pdserve_runtime.server import bodies
+from tests.support.pods import HOST, ModelPod, Router, events
+from tests.support.waiting import wait_for
+
+CAPACITY = 4
+LONG = {"prompt": "hello", "max_tokens": 200, "ignore_eos": True, "temperature": 0}
+
+
+def cap_memory(server, headroom):
+    """Past this, an allocation fails, which would be a 500 or a dead process."""
+    process = psutil.Process(server.process.pid)
+    limit = process.memory_info().data + headroom
+    process.rlimit(psutil.RLIMIT_DATA, (limit, limit))
+
+
+@pytest.fixture(scope="module")
+def served(tiny_model):
+    small = {"max_sequences": 2, "args": ["--max-waiting", str(CAPACITY - 2)]}
+    with (
+        ModelPod(tiny_model, "prefill", **small) as prefill,
+        ModelPod(tiny_model, **small) as decode,
+        Router(prefill, decode, body_budget_bytes=64 << 20) as router,
+    ):
+        router.wait_pods(prefill, decode).complete("warm")
+        cap_memory(router, 192 << 20)
+        for pod in (prefill, decode):
+            cap_memory(pod, 384 << 20)
+        yield router, prefill, decode
+
+
+def send(server, data, **headers):
+    return requests.post(f"{server.url}/v1/completions", data=data, headers=headers, timeout=240)
+
+
+def padded(padding):
+    return b'{"prompt": "hi", "max_tokens": 1, "padding": ' + padding + b"}"
+
+
+def nested(depth):
+    return padded(b"[" * (depth - 1) + b"]" * (depth - 1))
+
+
+PAST_A_LIMIT = {
+    "bytes": (lambda: padded(b'"' + b"a" * bodies.MAX_BYTES + b'"'), 413, "16 MiB"),
+    "chunked": (lambda: (b" " * (1 << 20) for _ in range(17)), 413, "16 MiB"),
+    "depth": (lambda: nested(bodies.MAX_DEPTH + 1), 400, "nested"),
+    "brackets": (lambda: b"[" * (8 << 20), 413, "lists and objects"),
+    "objects": (lambda: padded(b"[" + b"{}," * 4_000_000 + b"0]"), 413, "lists and objects"),
+    "numbers": (lambda: padded(b"[" + b"0," * 7_000_000 + b"0]"), 413, "values"),
+    "prompt": (lambda: json.dumps({"prompt": "a b " * 3_000_000}), 400, "context length"),
+    "token-ids": (lambda: json.dumps({"prompt": [7] * 500_000}), 400, "context length"),
+}
+
+
+@pytest.mark.parametrize("door", [0, 2], ids=["router", "pod"])
+@pytest.mark.parametrize(("body", "status", "words"), PAST_A_LIMIT.values(), ids=PAST_A_LIMIT)
+def test_past_a_limit_the_answer_names_it(served, door, body, status, words):
+    response = send(served[door], body())
+    assert response.status_code == status and words in response.json()["error"]["message"]
+
+
+def test_a_compressed_body_counts_at_its_full_size(served):
+    bomb = gzip.compress(b" " * (256 << 20), 1)
+    assert send(served[0], bomb, **{"Content-Encoding": "gzip"}).status_code == 413
+
+
+def test_up_to_a_limit_a_request_is_served(served):
+    brackets_in_text = json.dumps('[{\\"' * 100_000).encode()
+    for body in (
+        nested(bodies.MAX_DEPTH),
+        padded(brackets_in_text),
+        padded(b"0" + b" " * 15_000_000),
+    ):
+        assert send(served[0], body).status_code == 200
+
+
+def test_at_ten_times_capacity_the_accepted_finish_and_the_rest_may_retry(served):
+    router, prefill, decode = served
+    expected = router.post(**LONG).json()["choices"][0]["text"]
+    engine = decode.child("engine")
+    with ThreadPoolExecutor(10 * CAPACITY) as pool:
+        engine.suspend()
+        try:
+            calls = [pool.submit(router.post, **LONG) for _ in range(10 * CAPACITY)]
+            # So no 429 waits for the engine.
+            wait_for(lambda: sum(c.done() for c in calls) >= 9 * CAPACITY, "the refusals")
+        finally:
+            engine.resume()
+    responses = [call.result() for call in calls]
+    assert Counter(r.status_code for r in responses) == {200: CAPACITY, 429: 9 * CAPACITY}
+    for response in responses:
+        if response.ok:
+            assert response.json()["choices"][0]["text"] == expected
+        else:
+            assert response.headers["Retry-After"] == "1"
+    prefill.wait_idle(), decode.wait_idle()
+
+
+def test_a_pod_bounds_its_own_queue(served):
+    decode = served[2]
+    with ExitStack() as stack:
+        engine = decode.child("engine")
+        engine.suspend()
+        stack.callback(engine.resume)
+        for _ in range(CAPACITY):
+            stack.enter_context(decode.connection(**LONG))
+        wait_for(lambda: decode.post(prompt=[]).status_code == 429, "the pod to be full")
+        assert decode.get("/readyz").ok
+    wait_for(lambda: decode.post(**LONG).ok, "room")
+
+
+def test_a_flood_of_huge_prompts_stays_under_the_cap_and_others_are_served(served):
+    router, _, decode = served
+    huge = json.dumps({"prompt": "a b " * 3_000_000}).encode()
+    expected = router.complete("hello")
+    with ThreadPoolExecutor(40) as pool:
+        calls = [pool.submit(send, router, huge) for _ in range(40)]
+        while not all(call.done() for call in calls):
+            assert router.get("/livez").ok and decode.get("/readyz").ok
+            assert decode.complete("hello") == expected
+    assert {call.result().status_code for call in calls} <= {400, 429}
+    assert router.complete("hello") == expected
+
+
+def unread_stream(server):
+    """It asks for more than the kernel's buffers take."""
+    body = json.dumps(LONG | {"n": 64, "logprobs": 20, "stream": True}).encode()
+    sock = socket.socket()
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    sock.connect((HOST, server.port))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: pod\r\nContent-Length: {len(body)}\r\n\r\n"
+    sock.sendall(head.encode() + body)
+    return closing(sock)
+
+
+def test_a_slow_reader_stalls_nobody_and_is_dropped_in_the_end(tiny_model, keep):
+    decode = keep(ModelPod(tiny_model, max_sequences=65))
+    patient, strict = keep(Router(decode)), keep(Router(decode, client_timeout_seconds=1))
+    expected = patient.wait_ready().post(**LONG).json()["choices"][0]["text"]
+    before = decode.status().counters.generated_tokens
+    with unread_stream(patient):
+        decode.wait_status(lambda s: s.counters.generated_tokens > before + 64 * 150, "a backlog")
+        chunks = events(patient.post(**LONG, stream=True))
+        assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected
+        assert decode.get("/readyz").ok and patient.get("/readyz").ok
+    with unread_stream(strict.wait_ready()):
+        wait_for(lambda: "status=499" in strict.log, "the router to drop its client")
+        decode.wait_idle()
+
+    with socket.create_connection((HOST, strict.port), 60) as sock:
+        sock.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: r\r\nContent-Length: 9\r\n\r\n{")
+        assert b" 408 " in sock.recv(100)
