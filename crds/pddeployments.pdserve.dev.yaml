@@ -460,8 +460,10 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: A Hub id or an absolute path with the MTP weights; by default the model's
-                      own.
+                    description: 'A Hub id or an absolute path with the MTP weights; by default the model''s
+                      own, which the
+
+                      fastdeploy engine looks for in the model''s `mtp` folder.'
                   tokens:
                     default: 1
                     description: Drafts per step.
@@ -570,6 +572,26 @@ spec:
                         type: object
                         additionalProperties:
                           type: string
+                  apiKeySecret:
+                    required:
+                    - name
+                    type: object
+                    description: 'Where to find the keys that clients must send as `Authorization: Bearer`,
+                      one on each line.
+
+                      A router reads them when it starts.'
+                    properties:
+                      name:
+                        description: The name of a Secret in the same namespace.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                      key:
+                        default: token
+                        description: The key that holds the value.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
               startupTimeoutSeconds:
                 default: 1800
                 description: How long a model pod may take to turn ready, download included, before it

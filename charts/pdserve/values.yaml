@@ -34,6 +34,30 @@ modelPods:
   priorityClassName: ""
   runtimeClassName: ""
 
+networkPolicy:
+  # One for each PDDeployment. It admits routers, peers and the operator to the model pods.
+  enabled: true
+  # NetworkPolicyPeers that may reach the model pods' metrics.
+  scrapers:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+  # NetworkPolicyPeers that may call model pods directly, with no API key: a router of your own.
+  extraClients: []
+
+admissionPolicy:
+  # Lets only those who may create Services expose a router beyond the cluster. Cluster-scoped.
+  enabled: true
+
+monitoring:
+  # These two need the Prometheus Operator's CRDs.
+  podMonitor: false
+  alerts: false
+  # A ConfigMap for Grafana's sidecar.
+  dashboard: false
+  interval: 15s
+  # For all three, such as the label that your Prometheus selects by.
+  labels: {}
+
 # Work in this namespace alone, with no cluster-wide rights. Empty: in every namespace.
 watchNamespace: ""
 

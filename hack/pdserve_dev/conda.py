@@ -43,8 +43,10 @@ def link_clients() -> None:
 
 
 def link_test_tools() -> None:
-    """Lua runs the Argo CD health script."""
-    _link(install("test-tools", ["lua=5.4"]) / "lua", "lua")
+    """Lua runs the Argo CD health script, and Traefik the Ingress example."""
+    folder = install("test-tools", ["lua=5.4", "actionlint=1", "prometheus=2", "traefik=3"])
+    for name in ("lua", "actionlint", "prometheus", "promtool", "traefik"):
+        _link(folder / name, name)
 
 
 def link_missing_compiler() -> None:

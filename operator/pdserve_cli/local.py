@@ -24,6 +24,7 @@ from pdserve_runtime.contract import (
     StaticDiscovery,
 )
 from pdserve_runtime.libc import die_with_parent
+from pdserve_runtime.logs import FORMAT_ENV
 
 HOST = "127.0.0.1"
 _STOP_SECONDS = 15
@@ -122,10 +123,10 @@ async def _run(program: Program) -> None:
     typer.echo(f"{program.name} is at http://{HOST}:{program.port}")
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, *program.command[1:]),
-        env=os.environ | program.env,
+        env={FORMAT_ENV: "text"} | os.environ | program.env,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
-        limit=1 << 24,  # a download's progress bar is one long line
+        limit=1 << 24,  # a longer line would end the reading
         start_new_session=True,
         preexec_fn=die_with_parent,
     )

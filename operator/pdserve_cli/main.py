@@ -1,13 +1,17 @@
 """The `pdserve` command. Each subcommand imports what it needs, so that the rest start fast."""
 
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 if TYPE_CHECKING:
-    from pdserve_operator.api import Defaults, PDDeployment
+    from pdserve_operator.api import Defaults
 
 app = typer.Typer(
     help="Serve an LLM with prefill and decode in separate pods.",
@@ -16,7 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-File = Annotated[Path, typer.Argument(metavar="FILE", help="YAML or JSON with one PDDeployment.")]
+File = Annotated[Path, typer.Argument(metavar="FILE", help="YAML or JSON with a PDDeployment.")]
+Name = Annotated[str | None, typer.Option(help="Which PDDeployment, if FILE has several.")]
 ChartDefaults = Annotated[
     str,
     typer.Option(
@@ -29,30 +34,91 @@ ChartDefaults = Annotated[
 
 
 @app.command()
-def render(file: File, defaults: ChartDefaults = "{}") -> None:
+def render(
+    file: File,
+    defaults: ChartDefaults = "{}",
+    name: Name = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Print the memory that it takes, and what fits.")
+    ] = False,
+    gpu_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="For --explain: one GPU's, such as 80Gi.")
+    ] = None,
+    model_folder: Annotated[
+        Path | None, typer.Option(help="For --explain: where the model's config.json is.")
+    ] = None,
+) -> None:
     """Validate FILE, and print the objects that the operator would create."""
     import yaml
 
-    from pdserve_operator.render import TemplateError, children
+    from pdserve_cli.manifest import load_deployments
+    from pdserve_operator.api.quantity import is_byte_quantity
+    from pdserve_operator.render import children
 
     class Dumper(yaml.SafeDumper):
         def ignore_aliases(self, data: object) -> bool:
             return True
 
+    if (gpu_memory or model_folder) and not explain:
+        _fail("--gpu-memory and --model-folder need --explain")
+    if gpu_memory and not is_byte_quantity(gpu_memory):
+        _fail(f"--gpu-memory must be a size such as 80Gi, not {gpu_memory!r}")
+    with _problems_of(file):
+        deployments, chart = load_deployments(file, name), _parse_defaults(defaults)
+        objects = [obj for one in deployments for obj in children(one, chart)]
+        if explain:
+            from pdserve_cli.explain import explain as cost
+
+            typer.echo("\n\n".join(cost(one, gpu_memory, model_folder) for one in deployments))
+        else:
+            typer.echo(yaml.dump_all(objects, Dumper=Dumper, sort_keys=False), nl=False)
+
+
+class Output(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+@app.command()
+def status(
+    name: Annotated[str | None, typer.Argument(help="One PDDeployment, and not all.")] = None,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="By default the context's.")
+    ] = None,
+    everywhere: Annotated[
+        bool, typer.Option("--all-namespaces", "-A", help="Look in every namespace.")
+    ] = False,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Print each change.")] = False,
+    output: Annotated[Output, typer.Option("--output", "-o")] = Output.TEXT,
+    context: Annotated[str | None, typer.Option(help="Of the kubeconfig.")] = None,
+) -> None:
+    """Show each pod, and for whatever is not ready, the cause and what to do."""
+    from pdserve_cli.status import command
+    from pdserve_cli.status.cluster import Cluster
+    from pdserve_operator.kube import ApiError
+
     try:
-        objects = children(_load(file), _parse_defaults(defaults))
-    except TemplateError as error:
-        _fail(f"{file}: {error}")
-    typer.echo(yaml.dump_all(objects, Dumper=Dumper, sort_keys=False), nl=False)
+        cluster = Cluster(context)
+        where = None if everywhere else namespace or cluster.namespace
+        run = command.watch if watch else command.show
+        run(cluster, where, name, as_json=output is Output.JSON)
+    except ApiError as error:
+        _fail(str(error))
 
 
 @app.command()
 def local(
     file: File,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The router's port.")] = 8000,
+    name: Name = None,
 ) -> None:
     """Serve FILE on this machine, with the same processes and no cluster."""
-    deployment = _load(file)
+    from pdserve_cli.manifest import load_deployment
+    from pdserve_operator.render import children
+
+    with _problems_of(file):
+        deployment = load_deployment(file, name)
+        children(deployment, _parse_defaults("{}"))  # refuses what the operator would
 
     from pdserve_cli.local import run
 
@@ -72,7 +138,9 @@ def operator(
     resync_seconds: Annotated[
         float, typer.Option(min=0.1, help="The time between full lists.")
     ] = 30,
-    health_port: Annotated[int, typer.Option(min=1, max=65535, help="Serves /healthz.")] = 8080,
+    health_port: Annotated[
+        int, typer.Option(min=1, max=65535, help="Serves /healthz and /metrics.")
+    ] = 8080,
 ) -> None:
     """Run the operator, as its pod's service account or in the current kubeconfig context."""
     import asyncio
@@ -83,6 +151,7 @@ def operator(
     from pdserve_operator.main import Settings, run
     from pdserve_operator.objects import Key
     from pdserve_operator.watches import WatchError
+    from pdserve_runtime import logs
     from pdserve_runtime.errors import ungrouped
 
     if lease is not None and not re.fullmatch(r"[^/]+/[^/]+", lease):
@@ -94,7 +163,7 @@ def operator(
         health_port=health_port,
         resync_seconds=resync_seconds,
     )
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logs.configure("operator")
     logging.getLogger("kopf").setLevel(logging.WARNING)  # it has a line for every event
     logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)  # it wants the signals
     try:
@@ -104,13 +173,25 @@ def operator(
         _fail(str(error))
 
 
-def _load(file: Path) -> "PDDeployment":
-    from pdserve_cli.manifest import ManifestError, load_deployment
+def kubectl_plugin() -> None:
+    """`kubectl pd` is `pdserve`, with `status` as its default command."""
+    known = {command.callback.__name__ for command in app.registered_commands if command.callback}
+    words = sys.argv[1:]
+    app(words if words and words[0] in known else ["status", *words], prog_name="kubectl pd")
+
+
+@contextmanager
+def _problems_of(file: Path) -> Iterator[None]:
+    from pdserve_cli.manifest import ManifestError
+    from pdserve_operator.render import TemplateError
+    from pdserve_runtime.errors import FatalError
 
     try:
-        return load_deployment(file)
+        yield
     except ManifestError as error:
         _fail(str(error))
+    except (FatalError, TemplateError) as error:
+        _fail(f"{file}: {error}")
 
 
 def _parse_defaults(text: str) -> "Defaults":
@@ -121,7 +202,7 @@ def _parse_defaults(text: str) -> "Defaults":
     try:
         return Defaults.model_validate_json(text, extra="forbid")
     except ValidationError as error:
-        _fail("\n".join(f"--defaults: {line}" for line in describe_errors(error)))
+        _fail("\n".join(f"--defaults: {line}" for line in describe_errors(error, Defaults)))
 
 
 def _fail(message: str) -> NoReturn:

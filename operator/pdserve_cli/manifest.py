@@ -1,70 +1,63 @@
-"""Reads a PDDeployment from a file, as `kubectl apply` would."""
+"""Reads the PDDeployments in a file, as `kubectl apply` would."""
 
-import json
-from collections.abc import Hashable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
+from pdserve_cli.documents import ManifestError, read_documents
+from pdserve_cli.kubernetes_fields import typos
 from pdserve_operator.api import PDDeployment, describe_errors
-from pdserve_operator.api.names import KIND
+from pdserve_operator.api.names import GROUP, KIND, SCALER_KIND
+from pdserve_operator.objects import Object
+
+__all__ = ["ManifestError", "load_deployment", "load_deployments"]
 
 
-class ManifestError(Exception):
-    """The message names the file, and the line or field."""
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    problem = f"{key.value!r} is given twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# Kubernetes has no date type: an unquoted time is a string.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-
-
-def load_deployment(path: Path | str) -> PDDeployment:
-    """The one PDDeployment in a YAML or JSON file, which may hold other objects too."""
-    objects = list(_objects(Path(path)))
-    found = [obj for obj in objects if obj.get("kind") == KIND]
-    if len(found) != 1:
+def load_deployments(path: Path | str, name: str | None = None) -> list[PDDeployment]:
+    """All of them, or those called `name`. The file may hold other objects too."""
+    objects = list(_objects(read_documents(Path(path))))
+    found = [_validated(obj, path) for obj in objects if _is_meant_as_one(obj)]
+    if not found:
         kinds = ", ".join(str(obj.get("kind", "an object with no kind")) for obj in objects)
-        raise ManifestError(f"{path}: expected one {KIND}, found {kinds or 'no object'}")
-    try:
-        return PDDeployment.model_validate(found[0])
-    except ValidationError as error:
-        lines = (f"{path}: {line}" for line in describe_errors(error))
-        raise ManifestError("\n".join(lines)) from None
+        raise ManifestError(f"{path}: expected a {KIND}, found {kinds or 'no object'}")
+    if named := [one for one in found if name in (None, one.metadata.name)]:
+        return named
+    raise ManifestError(f"{path}: no {KIND} is called {name}; it has {_names(found)}")
 
 
-def _objects(path: Path) -> Iterator[dict[str, Any]]:
-    for document in _documents(path):
+def load_deployment(path: Path | str, name: str | None = None) -> PDDeployment:
+    first, *others = found = load_deployments(path, name)
+    if others:
+        raise ManifestError(f"{path}: choose one of {_names(found)} with --name")
+    return first
+
+
+def _objects(documents: list[object]) -> Iterator[Object]:
+    for document in documents:
         if isinstance(document, dict):
-            is_list = document.get("kind") == "List" and isinstance(document.get("items"), list)
-            items = document["items"] if is_list else [document]
-            yield from (item for item in items if isinstance(item, dict))
+            if str(document.get("kind")).endswith("List") and isinstance(
+                items := document.get("items"), list
+            ):
+                yield from _objects(items)
+            else:
+                yield document
 
 
-def _documents(path: Path) -> list[object]:
+def _is_meant_as_one(obj: Object) -> bool:
+    in_our_group = str(obj.get("apiVersion")).startswith(GROUP)
+    return obj.get("kind") == KIND or (in_our_group and obj.get("kind") != SCALER_KIND)
+
+
+def _validated(obj: Object, path: Path | str) -> PDDeployment:
     try:
-        data = path.read_bytes()  # given bytes, both parsers honour a byte-order mark
-        with suppress(ValueError):
-            return [json.loads(data)]  # JSON may be indented with tabs, which YAML refuses
-        return list(yaml.load_all(data, _Loader))
-    except OSError as error:
-        raise ManifestError(f"{path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ManifestError(f"{path}{line}: {error.problem}") from None
-    except yaml.reader.ReaderError as error:
-        raise ManifestError(f"{path}: not UTF-8 text at position {error.position}") from None
+        deployment = PDDeployment.model_validate(obj)
+        if not (problems := list(typos(deployment, obj["metadata"]))):
+            return deployment
+    except ValidationError as error:
+        problems = describe_errors(error, PDDeployment)
+    raise ManifestError("\n".join(f"{path}: {problem}" for problem in problems))
+
+
+def _names(deployments: list[PDDeployment]) -> str:
+    return ", ".join(one.metadata.name for one in deployments)

@@ -74,6 +74,10 @@ class Children:
         self._applied.pop(_title(child), None)
         self._done["Deleted"].append(_title(child))
 
+    async def delete_all(self, kind: str) -> None:
+        for child in filter(self._is_ours, self._store.of(self._key, kind)):
+            await self.delete(child)
+
     async def record(self) -> None:
         """One event for each kind of write."""
         for reason, titles in self._done.items():

@@ -9,7 +9,8 @@ from pdserve_operator.api import Defaults
 from pdserve_operator.api.names import DEPLOYMENT_LABEL
 from pdserve_operator.children import Blocked
 from pdserve_operator.kube import ApiError, Kube
-from pdserve_operator.objects import Object, version_of
+from pdserve_operator.metrics import Metrics
+from pdserve_operator.objects import Key, Object, version_of
 from pdserve_operator.queue import WorkQueue
 from pdserve_operator.readiness import GateKeeper
 from pdserve_operator.reconcile import Reconciler
@@ -35,7 +36,8 @@ class Controller:
         self._store = Store()
         self._gates = GateKeeper(kube, pods)
         self._reconciler = Reconciler(kube, self._store, self._gates, pods, defaults)
-        self._queue = WorkQueue(self._reconciler.reconcile, expected=(ApiError, Blocked))
+        self._queue = WorkQueue(self._reconcile, expected=(ApiError, Blocked))
+        self.metrics = Metrics(self._store, lambda: self._queue.depth)
         # By kind, the highest resourceVersion that its watch has delivered, and its last list held.
         self._watched = dict.fromkeys(KINDS, 0)
         self._listed = dict.fromkeys(KINDS, 0)
@@ -62,6 +64,7 @@ class Controller:
             self._queue.add_soon(key)
 
     async def run(self) -> None:
+        self.metrics.leading = True
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._gates.run())
             await self._resync()  # first, since half a picture would look like missing children
@@ -72,6 +75,9 @@ class Controller:
                     await self._resync()
                 except ApiError as error:
                     log.warning("cannot list: %s", error)
+
+    async def _reconcile(self, key: Key) -> bool:
+        return await self.metrics.measured(self._reconciler.reconcile(key))
 
     async def _resync(self) -> None:
         """Lists and queues everything, so that a lost event costs time and not correctness."""

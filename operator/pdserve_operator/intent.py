@@ -53,7 +53,7 @@ def intent_of(view: View, chart: Defaults, now: datetime) -> Intent:
     overdue: dict[PodRole, int] = {
         role: sum(s.overdue(deadline) for s in view.sets if s.role == role) for role in POD_ROLES
     }
-    supporting = render.supporting_objects(deployment, overdue)
+    supporting = render.supporting_objects(deployment, chart, overdue)
     return Intent(deployment, target, list(desired.values()), supporting)
 
 

@@ -31,6 +31,7 @@ RESOURCES = {
     "Role": ("rbac.authorization.k8s.io/v1", "roles"),
     "RoleBinding": ("rbac.authorization.k8s.io/v1", "rolebindings"),
     "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
+    "NetworkPolicy": ("networking.k8s.io/v1", "networkpolicies"),
     "Event": ("v1", "events"),
     "Lease": ("coordination.k8s.io/v1", "leases"),
 }
@@ -64,7 +65,7 @@ class Kube:
 
     async def get(self, kind: str, namespace: str, name: str) -> Object | None:
         try:
-            return await self._request("get", _path(kind, namespace, name))
+            return await self._request("get", resource_path(kind, namespace, name))
         except ApiError as error:
             if error.code == 404:
                 return None
@@ -76,7 +77,7 @@ class Kube:
         while True:
             page = await self._request(
                 "get",
-                _path(kind, namespace),
+                resource_path(kind, namespace),
                 label_selector=labels,
                 limit=_PAGE_ITEMS,
                 _continue=token,
@@ -86,7 +87,9 @@ class Kube:
                 return Listing(items, version_of(page))
 
     async def create(self, obj: Object) -> Object:
-        return await self._request("post", _path(obj["kind"], obj["metadata"]["namespace"]), obj)
+        return await self._request(
+            "post", resource_path(obj["kind"], obj["metadata"]["namespace"]), obj
+        )
 
     async def replace(self, obj: Object) -> Object:
         return await self._request("put", _path_of(obj), obj)
@@ -128,7 +131,9 @@ class Kube:
                 **options,
             )
         except DynamicApiError as error:
-            raise ApiError(error.status, _server_message(error)) from None
+            raise ApiError(
+                error.status, server_message(error.body, f"{error.status} {error.reason}")
+            ) from None
         except (aiohttp.ClientError, TimeoutError, TypeError, ValueError) as error:
             # The last two are how the client takes a body that is not JSON, as from a proxy.
             cause = str(error) or f"no answer in {REQUEST_TIMEOUT_SECONDS} s"
@@ -151,7 +156,7 @@ async def connect() -> AsyncIterator[Kube]:
         yield Kube(client)
 
 
-def _path(kind: str, namespace: str | None, *rest: str) -> str:
+def resource_path(kind: str, namespace: str | None, *rest: str) -> str:
     group_version, plural = RESOURCES[kind]
     root = "api" if group_version == "v1" else "apis"
     scope = ["namespaces", namespace] if namespace else []
@@ -159,11 +164,11 @@ def _path(kind: str, namespace: str | None, *rest: str) -> str:
 
 
 def _path_of(obj: Object, part: str = "") -> str:
-    return _path(obj["kind"], obj["metadata"]["namespace"], name_of(obj), part)
+    return resource_path(obj["kind"], obj["metadata"]["namespace"], name_of(obj), part)
 
 
-def _server_message(error: DynamicApiError) -> str:
+def server_message(body: str | bytes | None, otherwise: str) -> str:
     try:
-        return str(json.loads(error.body or "")["message"])
+        return str(json.loads(body or "")["message"])
     except (KeyError, TypeError, ValueError):
-        return f"{error.status} {error.reason}"
+        return otherwise

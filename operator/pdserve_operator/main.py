@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import aiohttp
 from aiohttp import web
+from prometheus_client.aiohttp import make_aiohttp_handler
 
 from pdserve_operator.api import Defaults
 from pdserve_operator.api.names import KIND, SCALER_KIND
@@ -87,6 +88,7 @@ async def _health(controller: Controller, port: int) -> AsyncIterator[None]:
 
     app = web.Application()
     app.router.add_get("/healthz", healthz)
+    app.router.add_get("/metrics", make_aiohttp_handler(controller.metrics.registry))
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
     try:

@@ -36,6 +36,10 @@ class WorkQueue:
         self._gathering: set[Key] = set()
         self._retries: dict[Key, tuple[float, asyncio.TimerHandle]] = {}
 
+    @property
+    def depth(self) -> int:
+        return len(self._wanted)
+
     def stuck(self, seconds: float) -> Key | None:
         """A key whose run has taken longer than that."""
         earliest = time.monotonic() - seconds

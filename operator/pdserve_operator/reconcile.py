@@ -7,7 +7,7 @@ import aiohttp
 from pydantic import BaseModel, ValidationError
 
 from pdserve_operator import events, render, rollout
-from pdserve_operator.api import Defaults, describe_errors
+from pdserve_operator.api import Defaults, PDDeployment, describe_errors
 from pdserve_operator.api.names import DEPLOYMENT_LABEL, KIND, SCALER_KIND
 from pdserve_operator.children import Applied, Blocked, Children
 from pdserve_operator.fleet import PodSet, is_ready
@@ -59,7 +59,11 @@ class Reconciler:
         try:
             intent = intent_of(view, self._chart_defaults, now)
         except (ValidationError, render.TemplateError) as error:
-            lines = describe_errors(error) if isinstance(error, ValidationError) else [str(error)]
+            lines = (
+                describe_errors(error, PDDeployment)
+                if isinstance(error, ValidationError)
+                else [str(error)]
+            )
             await self._report(view, Target(), blocker=Finding("InvalidSpec", "; ".join(lines)))
             return True
         if not fresh and resizes_live_sets(view, intent.target):
@@ -151,6 +155,8 @@ async def _converge(
     """Shrinks sets before it grows any, so that the budgets hold after each write."""
     # In order, and stopping at a name conflict, or the router might be bound to another's Role.
     supporting = [await children.apply(obj) for obj in intent.supporting]
+    if all(obj["kind"] != "NetworkPolicy" for obj in supporting):
+        await children.delete_all("NetworkPolicy")
     before = {pod_set.name: pod_set.replicas for pod_set in sets}
     desired = {name_of(obj): obj for obj in intent.replica_sets}
     old = {pod_set.name: pod_set for pod_set in sets if pod_set.name not in desired}

@@ -9,7 +9,14 @@ from collections.abc import Iterable
 from pdserve_operator.api.names import DEPLOYMENT_LABEL, KIND, SCALER_KIND
 from pdserve_operator.objects import Key, Object, name_of, slim, version_of
 
-SUPPORTING_KINDS = ("Service", "ServiceAccount", "Role", "RoleBinding", "PodDisruptionBudget")
+SUPPORTING_KINDS = (
+    "Service",
+    "ServiceAccount",
+    "Role",
+    "RoleBinding",
+    "PodDisruptionBudget",
+    "NetworkPolicy",
+)
 CHILD_KINDS = ("ReplicaSet", "Pod", *SUPPORTING_KINDS)
 KINDS = (KIND, SCALER_KIND, *CHILD_KINDS)
 

@@ -38,4 +38,16 @@ tolerations: {{ toJson .Values.modelPods.tolerations }}
 nodeSelector: {{ toJson .Values.modelPods.nodeSelector }}
 priorityClassName: {{ toJson .Values.modelPods.priorityClassName }}
 runtimeClassName: {{ toJson .Values.modelPods.runtimeClassName }}
+networkPolicy:
+  {{- toYaml .Values.networkPolicy | nindent 2 }}
+  operator:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: {{ quote .Release.Namespace }}}
+      podSelector:
+        matchLabels: {{- include "pdserve.selector" . | nindent 10 }}
+{{- end }}
+
+{{- define "pdserve.hasAdmissionPolicy" -}}
+{{- $served := .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy" -}}
+{{- if and .Values.admissionPolicy.enabled $served }}true{{ end -}}
 {{- end }}

@@ -44,6 +44,9 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [get, list, watch, create, patch, delete]
   # Each router's Role. Without `escalate` or `bind`, the operator can grant only what it holds.
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]

@@ -39,11 +39,16 @@ class _Node:
             pid, status = os.wait()
             if pid in names:
                 now = time.strftime("%X")
-                say(f"{now} {names.pop(pid)} exited with {os.waitstatus_to_exitcode(status)}")
+                name = names.pop(pid)
+                say(f"{now} {name} exited with {os.waitstatus_to_exitcode(status)}")
+                if name == "kube-apiserver":  # as a kubelet would, for the tests that kill it
+                    time.sleep(1)
+                    self._spawn(daemons.api_server())
+                    names[self._daemons[name].pid] = name
 
     def _spawn(self, *command_lines: list[str]) -> None:
         for command in command_lines:
-            with (paths.LOGS / f"{command[0]}.log").open("w") as log:
+            with (paths.LOGS / f"{command[0]}.log").open("a") as log:
                 self._daemons[command[0]] = subprocess.Popen(command, stdout=log, stderr=log)
 
     def _await(self, what: str, *command: str, says: str = "") -> None:

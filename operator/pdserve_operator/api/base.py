@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic.alias_generators import to_camel
 from pydantic_core import PydanticCustomError
 
@@ -54,21 +54,3 @@ class ApiModel(BaseModel):
                 context = {"message": rule.message, "field": rule.field}
                 raise PydanticCustomError("rule", "{message}", context)
         return self
-
-
-def describe_errors(error: ValidationError) -> list[str]:
-    """One `path.of.field: what is wrong` for each error."""
-    lines = []
-    for found in error.errors():
-        path = [str(part) for part in found["loc"]]
-        message = found["msg"].removeprefix("Value error, ")
-        if found["type"] == "rule":
-            path.append(found["ctx"]["field"])
-        elif found["type"] == "extra_forbidden":
-            message = "unknown field"
-        elif found["type"] == "model_type":
-            message = f"must be a mapping, not {found['input']!r}"
-        elif not isinstance(found["input"], dict | list):
-            message += f" (got {found['input']!r})"
-        lines.append(f"{'.'.join(path)}: {message}" if path else message)
-    return lines

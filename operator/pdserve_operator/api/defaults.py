@@ -12,6 +12,26 @@ def _local_image(repository: str) -> str:
     return f"localhost/pdserve/{repository}:{version('pdserve')}"
 
 
+def _namespace(name: str) -> dict[str, Any]:
+    return {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}}
+
+
+_OPERATOR_LABELS = {"app.kubernetes.io/name": "pdserve", "app.kubernetes.io/instance": "pdserve"}
+
+
+class NetworkPolicySettings(ApiModel):
+    """Each list holds NetworkPolicyPeers."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    enabled: bool = True
+    operator: list[dict[str, Any]] = [
+        _namespace("pdserve-system") | {"podSelector": {"matchLabels": _OPERATOR_LABELS}}
+    ]
+    scrapers: list[dict[str, Any]] = [_namespace("monitoring")]
+    extra_clients: list[dict[str, Any]] = []
+
+
 class Defaults(ApiModel):
     # ReplicaSets store this, so an older operator may read what a newer one wrote.
     model_config = ConfigDict(extra="ignore")
@@ -27,3 +47,4 @@ class Defaults(ApiModel):
     node_selector: dict[str, str] = {}
     priority_class_name: str = ""
     runtime_class_name: str = ""
+    network_policy: NetworkPolicySettings = NetworkPolicySettings()  # no revision pins this

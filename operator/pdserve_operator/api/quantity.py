@@ -30,6 +30,10 @@ _bytes_check, _bytes_schema = _quantity(_WHOLE_UNITS, '"512Mi" or "2G"')
 ByteQuantity = Annotated[str, _bytes_check, _bytes_schema]
 
 
+def is_byte_quantity(text: str) -> bool:
+    return bool(re.fullmatch(f"{_NUMBER}({_WHOLE_UNITS})?", text))
+
+
 def to_bytes(quantity: str) -> int:
     # Importing the client takes half a second, which most runs of the CLI can do without.
     from kubernetes.utils.quantity import parse_quantity

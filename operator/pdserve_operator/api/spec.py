@@ -125,7 +125,8 @@ class SpeculativeSpec(ApiModel):
     method: Literal["mtp", "ngram"]
     """Where drafts come from: a multi-token prediction layer, or repeats in the text."""
     model: Text | None = None
-    """A Hub id or an absolute path with the MTP weights; by default the model's own."""
+    """A Hub id or an absolute path with the MTP weights; by default the model's own, which the
+    fastdeploy engine looks for in the model's `mtp` folder."""
     tokens: Annotated[int, Field(ge=1, le=4)] = 1
     """Drafts per step."""
 
@@ -163,6 +164,9 @@ class RouterSpec(ApiModel):
     as the fastdeploy engine always does."""
     service: ServiceSpec = ServiceSpec()
     """The Service that clients call. It has the resource's name, and port 8000."""
+    api_key_secret: SecretKey | None = None
+    """Where to find the keys that clients must send as `Authorization: Bearer`, one on each line.
+    A router reads them when it starts."""
 
 
 class RolloutSpec(ApiModel):

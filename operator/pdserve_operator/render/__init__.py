@@ -9,6 +9,7 @@ from pdserve_operator.render.config import pod_config
 from pdserve_operator.render.disruption import disruption_budget
 from pdserve_operator.render.hashes import revision
 from pdserve_operator.render.merge import TemplateError
+from pdserve_operator.render.network_policy import network_policies
 from pdserve_operator.render.pinning import pending_defaults, pinned_defaults
 from pdserve_operator.render.replica_sets import replica_set
 from pdserve_operator.render.router import router_access
@@ -26,12 +27,15 @@ __all__ = [
 ]
 
 
-def supporting_objects(deployment: PDDeployment, overdue: Mapping[PodRole, int]) -> list[Object]:
+def supporting_objects(
+    deployment: PDDeployment, chart: Defaults, overdue: Mapping[PodRole, int]
+) -> list[Object]:
     """Every child but the ReplicaSets, in the order to apply them. Their names never change."""
     budgets = [disruption_budget(deployment, role, overdue.get(role, 0)) for role in POD_ROLES]
-    return [*router_access(deployment), *services(deployment), *budgets]
+    policies = network_policies(deployment, chart)
+    return [*router_access(deployment), *policies, *services(deployment), *budgets]
 
 
 def children(deployment: PDDeployment, defaults: Defaults) -> list[Object]:
     sets = [replica_set(deployment, role, defaults) for role in POD_ROLES]
-    return supporting_objects(deployment, {}) + sets
+    return supporting_objects(deployment, defaults, {}) + sets

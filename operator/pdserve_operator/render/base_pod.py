@@ -32,6 +32,16 @@ def our_ports() -> list[Object]:
     ]
 
 
+def liveness_probe(path: str) -> Object:
+    return {
+        "httpGet": {"path": path, "port": HTTP_PORT},
+        "periodSeconds": 5,
+        "timeoutSeconds": 5,
+        "failureThreshold": 6,
+        "terminationGracePeriodSeconds": 2,  # a frozen process would sit out the whole drain
+    }
+
+
 def base_container(
     *,
     name: str,
@@ -56,12 +66,7 @@ def base_container(
             "timeoutSeconds": READY_HOLD_SECONDS + 1,
             "failureThreshold": 1,
         },
-        "livenessProbe": {
-            "httpGet": {"path": "/livez", "port": HTTP_PORT},
-            "periodSeconds": 10,
-            "timeoutSeconds": 5,
-            "failureThreshold": 6,
-        },
+        "livenessProbe": liveness_probe("/livez"),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             "allowPrivilegeEscalation": False,

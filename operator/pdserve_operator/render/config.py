@@ -53,6 +53,7 @@ def router_config(deployment: PDDeployment) -> RouterConfig:
         drain_timeout_seconds=deployment.spec.drain_timeout_seconds,
         served_name=_served_name(deployment),
         min_handoff_chars=deployment.spec.router.min_handoff_chars,
+        needs_api_key=deployment.spec.router.api_key_secret is not None,
         discovery=ServiceDiscovery(
             namespace=deployment.metadata.namespace,
             services=[role_name(deployment, role) for role in MODEL_ROLES],

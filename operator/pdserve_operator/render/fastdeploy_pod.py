@@ -11,6 +11,7 @@ from pdserve_operator.render.base_pod import (
     base_container,
     base_pod,
     literal,
+    liveness_probe,
     our_ports,
 )
 from pdserve_operator.render.fastdeploy_command import fastdeploy_command, fastdeploy_config
@@ -73,12 +74,7 @@ def _sidecar(config: PodConfig, defaults: Defaults) -> Object:
         "restartPolicy": "Always",
         "ports": our_ports(),
         # /livez speaks for FastDeploy, so only silence can say that the supervisor itself hangs.
-        "livenessProbe": {
-            "httpGet": {"path": "/status", "port": HTTP_PORT},
-            "periodSeconds": 5,
-            "timeoutSeconds": 5,
-            "failureThreshold": 6,
-        },
+        "livenessProbe": liveness_probe("/status"),
     }
 
 

@@ -5,8 +5,36 @@ field, nor a new chart default, nor spelling out a default replaces a pod.
 """
 
 from pdserve_operator.api import Spec
-from pdserve_operator.api.names import PodRole
+from pdserve_operator.api.names import POD_ROLES, PodRole
 from pdserve_operator.objects import digest
+
+_AGREED = (
+    "engine",
+    "image",
+    "model.name",
+    "model.revision",
+    "model.servedName",
+    "model.maxLength",
+    "model.quantization",
+    "model.volume",
+    "cache.dtype",
+    "cache.blockSize",
+    "speculative",
+    "rollout.restartedAt",
+)
+_AGREED_BY_EFFECT = ("prefill.gpus", "decode.gpus", "transfer.backend")  # `derived`, below
+
+
+def replaced_by(path: str) -> list[PodRole]:
+    """The roles whose pods an edit to this field of the spec replaces."""
+    return [
+        role
+        for role in POD_ROLES
+        if any(
+            f"{path}.".startswith(f"{hashed}.")
+            for hashed in (*_AGREED, *_AGREED_BY_EFFECT, *_shaping(role))
+        )
+    ]
 
 
 def revision(spec: Spec) -> str:
@@ -17,35 +45,20 @@ def revision(spec: Spec) -> str:
         derived["ranks"] = spec.decode.gpus
     if spec.transport != spec.abilities.transports[0]:
         derived["transfer.backend"] = spec.transport
-    return digest(
-        _set_by_user(
-            spec,
-            "engine",
-            "image",
-            "model.name",
-            "model.revision",
-            "model.servedName",
-            "model.maxLength",
-            "model.quantization",
-            "model.volume",
-            "cache.dtype",
-            "cache.blockSize",
-            "speculative",
-            "rollout.restartedAt",
-        )
-        | derived
-    )
+    return digest(_set_by_user(spec, *_AGREED) | derived)
 
 
 def template_hash(spec: Spec, role: PodRole) -> str:
     """Covers the revision, and whatever else shapes the pods of one role."""
+    return digest(_set_by_user(spec, *_shaping(role)) | {"revision": revision(spec), "role": role})
+
+
+def _shaping(role: PodRole) -> list[str]:
     paths = [f"{role}.resources", f"{role}.podTemplate", "drainTimeoutSeconds"]
     if role == "router":
-        paths += ["router.minHandoffChars"]
-    else:
-        paths += [f"{role}.gpus", f"{role}.maxSequences", f"{role}.args"]
-        paths += ["model.tokenSecret", "cache.size", "startupTimeoutSeconds"]
-    return digest(_set_by_user(spec, *paths) | {"revision": revision(spec), "role": role})
+        return [*paths, "router.minHandoffChars", "router.apiKeySecret"]
+    paths += [f"{role}.gpus", f"{role}.maxSequences", f"{role}.args"]
+    return [*paths, "model.tokenSecret", "cache.size", "startupTimeoutSeconds"]
 
 
 def _set_by_user(spec: Spec, *paths: str) -> dict[str, object]:

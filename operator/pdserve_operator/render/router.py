@@ -6,7 +6,7 @@ from pdserve_operator.objects import Object
 from pdserve_operator.render.base_pod import base_container, base_pod
 from pdserve_operator.render.config import router_config
 from pdserve_operator.render.metadata import child_metadata, role_labels, role_name
-from pdserve_runtime.contract import ROUTER_COMMAND
+from pdserve_runtime.contract import API_KEY_ENV, ROUTER_COMMAND
 
 _RBAC = "rbac.authorization.k8s.io"
 # kube-proxy sends new connections for a moment after a pod starts to stop, and tells nobody.
@@ -21,6 +21,9 @@ def router_pod(deployment: PDDeployment, defaults: Defaults) -> Object:
         config=router_config(deployment),
         defaults=defaults,
     )
+    if secret := deployment.spec.router.api_key_secret:
+        source = {"secretKeyRef": secret.model_dump()}
+        container["env"].append({"name": API_KEY_ENV, "valueFrom": source})
     resources = deployment.spec.router.resources.model_dump(exclude_defaults=True)
     container["resources"] = resources or {"requests": {"cpu": "50m", "memory": "128Mi"}}
     # Not the `sleep` action, which needs Kubernetes 1.30.

@@ -33,7 +33,7 @@ def failures(pod_set: PodSet) -> Iterator[Finding]:
     if (refusal := pod_set.create_failure) is not None:
         yield Finding("PodCreateFailed", f"{refusal} (ReplicaSet {pod_set.name})")
     for pod in pod_set.active:
-        if not is_ready(pod) and (found := _pod_failure(pod)):
+        if not is_ready(pod) and (found := pod_failure(pod)):
             yield Finding(found.reason, f"{found.message} (pod {name_of(pod)})")
     if (lost := _unreplaced_loss(pod_set)) is not None:
         cause = f"{lost['status']['reason']}: {lost['status'].get('message', '')}".strip()
@@ -65,7 +65,7 @@ def waiting_for(pod: Object) -> str:
     return "its readiness probe has not passed"
 
 
-def _pod_failure(pod: Object) -> Finding | None:
+def pod_failure(pod: Object) -> Finding | None:
     if (verdict := unschedulable_message(pod)) is not None:
         if f"Insufficient {GPU_RESOURCE}" in verdict:
             return Finding("InsufficientGPU", f"no node has a free {GPU_RESOURCE}: {verdict}")

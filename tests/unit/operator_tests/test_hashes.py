@@ -23,6 +23,7 @@ EDITS = [
     ({"speculative": {"method": "ngram"}}, EVERY_ROLE),
     ({"transfer": {"backend": "nixl"}}, EVERY_ROLE),
     ({"router": {"minHandoffChars": 0}}, {"router"}),
+    ({"router": {"apiKeySecret": {"name": "keys"}}}, {"router"}),
     ({"rollout": {"restartedAt": "now"}}, EVERY_ROLE),
     ({"model": {"name": "org/model", "tokenSecret": {"name": "hub"}}}, MODEL_PODS),
     ({"cache": {"size": "1Gi"}}, MODEL_PODS),

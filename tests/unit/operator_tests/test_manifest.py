@@ -6,12 +6,10 @@ from typer.testing import CliRunner
 
 from pdserve_cli.main import app
 from pdserve_cli.manifest import ManifestError, load_deployment
-from tests.unit.operator_tests.builders import REPO, manifest
+from pdserve_operator.render import pod_config
+from tests.unit.operator_tests.builders import manifest
 from tests.unit.operator_tests.invalid_specs import INVALID_NAMES, INVALID_SPECS
-
-QUICKSTART = REPO / "examples/quickstart.yaml"
-TEXT = QUICKSTART.read_text()
-PARSED = yaml.safe_load(TEXT)
+from tests.unit.operator_tests.saved_manifests import QUICKSTART, SAME_MEANING, TEXT
 
 
 @pytest.fixture
@@ -22,21 +20,6 @@ def load(tmp_path):
         return load_deployment(path)
 
     return load
-
-
-SAME_MEANING = {
-    "bom": TEXT.encode("utf-8-sig"),
-    "utf16": TEXT.encode("utf-16"),
-    "crlf": TEXT.replace("\n", "\r\n"),
-    "json": json.dumps(PARSED),
-    "tabbed-json": json.dumps(PARSED, indent="\t"),
-    "documents": f"---\nkind: Namespace\n---\n{TEXT}---\n",
-    "list": yaml.safe_dump({"kind": "List", "items": [PARSED]}),
-    "exported": TEXT.replace("name: chat", "name: chat\n  uid: u") + "status: {conditions: []}\n",
-    "empty-section": TEXT + "  transfer:\n",
-    "anchor": TEXT.replace("prefill:", "prefill: &role").partition("  decode:")[0]
-    + "  decode: {<<: *role, replicas: 1}\n",
-}
 
 
 @pytest.mark.parametrize("content", SAME_MEANING.values(), ids=SAME_MEANING)
@@ -64,8 +47,8 @@ def test_the_name_must_fit_a_service(load, name):
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
-        ("", "expected one PDDeployment, found no object"),
-        (f"{TEXT}---\n{TEXT}", "found PDDeployment, PDDeployment"),
+        ("", "expected a PDDeployment, found no object"),
+        (f"{TEXT}---\n{TEXT}", "choose one of chat, chat with --name"),
         ("kind: PDDeployment\nspec: {}\nspec: {}\n", "chat.yaml:3: 'spec' is given twice"),
         ("kind: PDDeployment\nspec:\n\tmodel: {}\n", "chat.yaml:3: found character"),
         (b"kind: caf\xe9\n", "not UTF-8 text"),
@@ -76,12 +59,52 @@ def test_an_unreadable_file_names_the_cause(load, content, complaint):
         load(content)
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong", "complaint"),
+    [
+        ("maxLength", "maxlenght", "spec.model.maxlenght: unknown field; did you mean maxLength?"),
+        ("  cache:", "  cahce:", "spec.cahce: unknown field; did you mean cache?"),
+        ("size:", "maxLength:", "did you mean spec.model.maxLength?"),
+        ("size:", "qqq:", "the fields here are dtype, blockSize, size"),
+        ("block_wise_fp8", "blockwise-fp8", "did you mean block_wise_fp8?"),
+        ("block_wise_fp8", "FP8", "did you mean block_wise_fp8?"),
+        ("kind: PDDeployment", "kind: PdDeployment", "did you mean PDDeployment?"),
+        ("v1alpha1", "v1alpha", "did you mean pdserve.dev/v1alpha1?"),
+        ("name: chat", "name: chat\n  namspace: a", "metadata.namspace: unknown field; did you"),
+        (
+            "minHandoffChars: 0",
+            "podTemplate: {spec: {containers: [{name: router, workingDri: /}]}}",
+            "podTemplate.spec.containers[0].workingDri: unknown field; did you mean workingDir?",
+        ),
+    ],
+)
+def test_a_typo_names_the_nearest_valid_word(load, right, wrong, complaint):
+    with pytest.raises(ManifestError) as raised:
+        load(TEXT.replace(right, wrong))
+    assert complaint in str(raised.value)
+
+
+def test_decimal_and_binary_sizes_differ(load):
+    configs = [pod_config(load(TEXT.replace("256Mi", size)), "decode") for size in ("2G", "2Gi")]
+    assert [config.cache.size_bytes for config in configs] == [2 * 10**9, 2 << 30]
+
+
+def test_render_takes_every_deployment_of_a_file_or_one_by_name(tmp_path):
+    (file := tmp_path / "two.yaml").write_text(f"{TEXT}---\n{TEXT.replace(': chat', ': code')}")
+
+    def rendered(*flags):
+        objects = yaml.safe_load_all(CliRunner().invoke(app, ["render", str(file), *flags]).stdout)
+        return {obj["metadata"]["labels"]["pdserve.dev/deployment"] for obj in objects}
+
+    assert (rendered(), rendered("--name=code")) == ({"chat", "code"}, {"code"})
+
+
 def test_render_prints_every_child():
     defaults = '{"runtimeImage": "registry.example/runtime:2"}'
     result = CliRunner().invoke(app, ["render", str(QUICKSTART), "--defaults", defaults])
     assert result.exit_code == 0, result.output
     kinds = [obj["kind"] for obj in yaml.safe_load_all(result.stdout)]
-    assert kinds == ["ServiceAccount", "Role", "RoleBinding"] + [
+    assert kinds == ["ServiceAccount", "Role", "RoleBinding", "NetworkPolicy"] + [
         kind for kind in ("Service", "PodDisruptionBudget", "ReplicaSet") for _ in range(3)
     ]
     assert result.stdout.count("image: registry.example/runtime:2") == 2

@@ -3,15 +3,17 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import yaml
 
+from pdserve_operator import render
 from pdserve_operator.api import Defaults
 from pdserve_operator.api.crd import custom_resource_definitions
 from pdserve_operator.objects import name_of
-from tests.unit.operator_tests.builders import REPO
+from tests.unit.operator_tests.builders import REPO, deployment
 
 HELM = Path(sys.executable).with_name("helm")  # `make setup` puts it there
 
@@ -22,7 +24,15 @@ def run(*command, stdin=None):
 
 def helm_template(values):
     chart = REPO / "charts/pdserve"
-    return run(HELM, "template", "pdserve", chart, "--values=-", stdin=json.dumps(values))
+    return run(
+        HELM,
+        "template",
+        "pdserve",
+        chart,
+        "--namespace=pdserve-system",
+        "--values=-",
+        stdin=json.dumps(values),
+    )
 
 
 def chart_objects(**values):
@@ -75,7 +85,7 @@ def test_the_chart_holds_the_crds_and_keeps_them_on_uninstall():
 
 def test_an_install_for_one_namespace_has_nothing_cluster_wide():
     objects = chart_objects(watchNamespace="team", crds={"install": False})
-    assert {obj["metadata"]["namespace"] for obj in objects} == {"default", "team"}
+    assert {obj["metadata"]["namespace"] for obj in objects} == {"pdserve-system", "team"}
     assert "--namespace=team" in operator_pod(objects)["containers"][0]["args"]
 
 
@@ -111,6 +121,7 @@ def test_values_reach_the_operator():
         "imagePullSecrets": ["pull"],
         "modelCacheVolume": {"emptyDir": {}},
         "modelCacheOffline": True,
+        "networkPolicy": Defaults().network_policy.model_dump(),
     }
     assert operator_pod(objects)["imagePullSecrets"] == [{"name": "pull"}]
     assert operator_pod(objects)["containers"][0]["image"] == "registry.example/ai/operator:1.10"
@@ -128,3 +139,19 @@ def test_a_bad_value_is_refused_by_name(values, field):
     result = helm_template(values)
     assert result.returncode != 0
     assert field in result.stderr
+
+
+def test_the_chart_has_the_packages_version():
+    chart = yaml.safe_load((REPO / "charts/pdserve/Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == version("pdserve")
+
+
+def test_the_workflows_pass_actionlint():
+    result = run(HELM.with_name("actionlint"), *(REPO / ".github/workflows").iterdir())
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_with_no_scrapers_the_policy_has_no_rule_that_admits_everyone():
+    chart = Defaults.model_validate(defaults_of(chart_objects(networkPolicy={"scrapers": []})))
+    (policy,) = of_kind(render.children(deployment(), chart), "NetworkPolicy")
+    assert [bool(rule["from"]) for rule in policy["spec"]["ingress"]] == [True, True]

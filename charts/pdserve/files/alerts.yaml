@@ -1,0 +1,69 @@
+groups:
+  - name: pdserve
+    rules:
+      - alert: PDDeploymentNotReady
+        expr: >-
+          max by (namespace, pd) (pdserve_deployment_condition{type="Ready"}) == 0
+          unless on (namespace, pd) pdserve_deployment_info{reason=~"Starting|ScaledToZero"}
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pd }} cannot serve; see kubectl pd"
+      - alert: PDDeploymentDegraded
+        expr: >-
+          max by (namespace, pd) (pdserve_deployment_condition{type="Degraded"}) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pd }} has a failure; see kubectl pd"
+      - alert: PDDeploymentRolloutStuck
+        expr: >-
+          max by (namespace, pd) (pdserve_deployment_condition{type="Progressing"}) == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pd }} has not matched its spec for an hour"
+      - alert: PDRequestsFailing
+        expr: >-
+          sum by (namespace, pd) (rate(pdserve_router_failures_total[5m]))
+          / sum by (namespace, pd) (rate(pdserve_router_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over 1% of the requests to {{ $labels.namespace }}/{{ $labels.pd }} fail"
+      - alert: PDOverloaded
+        expr: >-
+          sum by (namespace, pd) (rate(pdserve_router_requests_total{code="429"}[5m]))
+          / sum by (namespace, pd) (rate(pdserve_router_requests_total[5m])) > 0.01
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pd }} turns requests away; add replicas"
+      - alert: PDTransfersFailing
+        expr: >-
+          sum by (namespace, pd) (rate(pdserve_kv_transfer_failures_total[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Decode pods of {{ $labels.namespace }}/{{ $labels.pd }} recompute prompts that they cannot pull"
+      - alert: PDCacheFull
+        expr: >-
+          min by (namespace, pd, role) (vllm:kv_cache_usage_perc{pd!=""}) > 0.95
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Every {{ $labels.role }} cache of {{ $labels.namespace }}/{{ $labels.pd }} is full"
+      - alert: PDEngineRestarting
+        expr: >-
+          sum by (namespace, pd, pod) (increase(pdserve_engine_restarts_total[30m])) > 2
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The engine of {{ $labels.pod }} keeps dying"
+      - alert: PDOperatorAbsent
+        expr: >-
+          (max(pdserve_operator_leader) or vector(0)) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No pdserve operator leads, so new pods cannot turn Ready"

@@ -1,0 +1,71 @@
+{{- define "pdserve.monitoringMetadata" -}}
+namespace: {{ .Release.Namespace }}
+labels:
+  {{- include "pdserve.labels" . | fromYaml | merge (dict) .Values.monitoring.labels | toYaml | nindent 2 }}
+{{- end }}
+
+{{- if .Values.monitoring.podMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ .Release.Name }}-pods
+  {{- include "pdserve.monitoringMetadata" . | nindent 2 }}
+spec:
+  namespaceSelector:
+    {{- with .Values.watchNamespace }}
+    matchNames: [{{ quote . }}]
+    {{- else }}
+    any: true
+    {{- end }}
+  selector:
+    matchExpressions:
+      - {key: pdserve.dev/deployment, operator: Exists}
+  podMetricsEndpoints:
+    {{- /* Ours, and FastDeploy's own. */}}
+    {{- range list "admin" "metrics" }}
+    - port: {{ . }}
+      interval: {{ $.Values.monitoring.interval }}
+      relabelings:
+        - {sourceLabels: [__meta_kubernetes_pod_label_pdserve_dev_deployment], targetLabel: pd}
+        - {sourceLabels: [__meta_kubernetes_pod_label_pdserve_dev_role], targetLabel: role}
+        - {sourceLabels: [__meta_kubernetes_pod_label_pdserve_dev_revision], targetLabel: revision}
+    {{- end }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "pdserve.name" . }}
+  {{- include "pdserve.monitoringMetadata" . | nindent 2 }}
+spec:
+  namespaceSelector:
+    matchNames: [{{ quote .Release.Namespace }}]
+  selector:
+    matchLabels: {{- include "pdserve.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: health
+      interval: {{ .Values.monitoring.interval }}
+      honorLabels: true # `namespace` is the PDDeployment's
+{{- end }}
+
+{{- if .Values.monitoring.alerts }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ .Release.Name }}
+  {{- include "pdserve.monitoringMetadata" . | nindent 2 }}
+spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}
+
+{{- if .Values.monitoring.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}-dashboard
+  {{- include "pdserve.monitoringMetadata" . | nindent 2 }}
+    grafana_dashboard: "1"
+data:
+  pdserve.json: {{ include "pdserve.dashboard" . | fromYaml | toJson | quote }}
+{{- end }}

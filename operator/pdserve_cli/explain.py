@@ -1,0 +1,97 @@
+"""`pdserve render --explain`: what a spec will cost, by the code that sizes a pod's cache."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pdserve_cli.tables import columns, size
+from pdserve_operator.api import PDDeployment, RoleSpec
+from pdserve_operator.api.names import MODEL_ROLES
+from pdserve_operator.api.quantity import to_bytes
+from pdserve_operator.render import pod_config
+from pdserve_runtime.cache.layout import blocks_for, plan_layout
+from pdserve_runtime.cache.sizing import Memory, reserve_bytes, size_cache, weight_bytes
+from pdserve_runtime.checkpoint.hub import fetch_config
+from pdserve_runtime.checkpoint.model import Model
+from pdserve_runtime.contract import CacheDtype, PodConfig, Role
+from pdserve_runtime.errors import FatalError
+from pdserve_runtime.options import parse_options
+
+_FP8: CacheDtype = "block_wise_fp8"
+_HEADER = ("ROLE", "MEMORY", "WEIGHTS", "RESERVE", "CACHE.DTYPE", "BYTES/TOKEN", "CACHE")
+_HEADER_END = ("TOKENS", "SEQUENCES")
+_COMMON_GPUS = ("24Gi", "48Gi", "80Gi")
+_NO_LIMIT = Memory(1 << 60, "no limit", exclusive=False)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    cells: tuple[str, ...]
+    problem: str = ""
+
+
+def explain(deployment: PDDeployment, gpu_memory: str | None, folder: Path | None) -> str:
+    """Raises FatalError, as the pods would, if no memory that it tries fits the spec."""
+    spec, source = deployment.spec, deployment.spec.model
+    if spec.engine != "builtin":
+        raise FatalError("UnsupportedModel", f"the {spec.engine} engine sizes its own cache")
+    if not (folder or source.is_on_hub or Path(source.name).is_dir()):
+        advice = "give --model-folder a folder with its config.json"
+        raise FatalError("ModelNotFound", f"{source.name} is not on this machine; {advice}")
+    mtp = spec.speculative is not None and spec.speculative.method == "mtp"
+    folder = folder or fetch_config(source.name, source.revision)
+    model = Model.outline(folder, source.max_length, mtp=mtp)
+    rows = [
+        row
+        for role in MODEL_ROLES
+        if spec.role(role).replicas
+        for row in _role(deployment, role, model, gpu_memory)
+    ]
+    gpus = sum(spec.role(role).replicas * spec.role(role).gpus for role in MODEL_ROLES)
+    lines = [
+        f"{deployment.metadata.name}: {source.name}, on {gpus} GPUs in all",
+        columns([_HEADER + _HEADER_END, *(row.cells for row in rows)]),
+        f"Each row is one pod. * marks the spec's type. A sequence is {model.max_length:,} tokens.",
+        *dict.fromkeys(row.problem for row in rows if row.problem),
+    ]
+    return "\n".join(lines)
+
+
+def _role(
+    deployment: PDDeployment, role: Role, model: Model, gpu_memory: str | None
+) -> Iterator[Estimate]:
+    role_spec, config = deployment.spec.role(role), pod_config(deployment, role)
+    chunk, asked = parse_options(role_spec.args).prefill_chunk, config.cache.dtype
+    memories = _memories(role_spec, gpu_memory)
+    size_cache(model, config, chunk, list(memories.values())[-1])
+    fixed = size(weight_bytes(model, config.device)), size(reserve_bytes(model, config, chunk))
+    for label, memory in memories.items():
+        for dtype in (asked, "auto" if asked == _FP8 else _FP8):
+            cache = config.cache.model_copy(update={"dtype": dtype})
+            found = _cache(model, config.model_copy(update={"cache": cache}), chunk, memory)
+            cells = (role, label, *fixed, dtype + " *" * (dtype == asked), *found.cells)
+            yield Estimate(cells, found.problem)
+
+
+def _memories(role: RoleSpec, gpu_memory: str | None) -> dict[str, Memory]:
+    """The largest comes last."""
+    if role.gpus:
+        return {
+            f"{one} GPU": Memory(to_bytes(one), "a GPU's memory", exclusive=True)
+            for one in ([gpu_memory] if gpu_memory else _COMMON_GPUS)
+        }
+    if limit := role.resources.limits.get("memory"):
+        return {f"{limit} limit": Memory(to_bytes(limit), "the memory limit", exclusive=True)}
+    return {"no limit": _NO_LIMIT}
+
+
+def _cache(model: Model, config: PodConfig, chunk: int, memory: Memory) -> Estimate:
+    block = plan_layout(model, config.cache, config.device, 1)
+    per_token = f"{block.block_bytes // block.block_size:,}"
+    try:
+        layout = size_cache(model, config, chunk, memory)
+    except FatalError as error:
+        return Estimate((per_token, "-", "-", "-"), str(error))
+    tokens = layout.usable_blocks * layout.block_size
+    sequences = layout.usable_blocks // blocks_for(model.max_length, layout.block_size)
+    return Estimate((per_token, size(layout.nbytes), f"{tokens:,}", f"{sequences:,}"))

@@ -1,0 +1,71 @@
+"""What to do about each reason. docs/troubleshooting.md is generated from this."""
+
+_PREVIOUS = "Read `kubectl logs POD --previous`."
+_SIDECAR = "Read FastDeploy's log files in `kubectl logs POD -c supervisor`."
+
+ADVICE = {
+    "Starting": "The message names a pod and what it waits for. If a container never starts,"
+    " `kubectl describe pod` shows a volume that will not mount.",
+    "RollingOut": "Old pods serve until new ones work. The message says what is awaited.",
+    "DecodeOnly": "No Ready decode pod has a Ready prefill pod of its revision, so they do both"
+    " halves. Look at the prefill pods.",
+    "ScaledToZero": "Give decode and the router replicas, and with FastDeploy prefill too.",
+    "InvalidSpec": "Correct the field that is named. `pdserve render FILE` checks a file.",
+    "ChildRejected": "The API server refuses what the spec renders to, usually because of"
+    " `podTemplate`. `pdserve render FILE` finds typos in it.",
+    "NameConflict": "Another object has a child's name. Remove it, or rename the PDDeployment.",
+    "PodCreateFailed": "Admission refuses the pod. Check quotas, Pod Security and the priority"
+    " class.",
+    "InsufficientGPU": "Free or add a GPU, and check the device plugin. In a rollout, set"
+    " `rollout.maxUnavailable: 1`. `gpus: 0` runs on CPU.",
+    "Unschedulable": "Lower `resources`, or mend the node selector, tolerations or claim that the"
+    " scheduler names.",
+    "PodFailed": "The node evicted or refused a pod, for example for lack of disk. Put the weights"
+    " on a volume, or free the node.",
+    "ImagePullFailed": "Check the image's name and the chart's `image.pullSecrets`. After a change"
+    " to the chart, change `rollout.restartedAt`.",
+    "ContainerStartFailed": "Often a missing Secret or key, in `model.tokenSecret` or"
+    " `router.apiKeySecret`. Create it.",
+    "OOMKilled": "Raise the memory limit, or lower `cache.size` or `maxSequences`.",
+    "ModelNotFound": "Check `model.name`, `model.revision` and the volume. A gated model needs"
+    " `model.tokenSecret`.",
+    "UnsupportedModel": "Choose a model that the builtin engine runs, or `engine: fastdeploy`.",
+    "InvalidCheckpoint": "Copy the file that is named again, or correct `speculative.model`.",
+    "CacheTooLarge": "Lower or remove `cache.size`, or add memory. `pdserve render --explain`"
+    " shows what fits.",
+    "CacheTooSmall": "Lower `model.maxLength`, use `cache.dtype: block_wise_fp8`, or add memory."
+    " `pdserve render --explain` shows what fits.",
+    "CacheMismatch": "The weights changed on disk under a running pod. Give new weights a new"
+    " path.",
+    "CacheNotReady": "The engine gave up waiting for the cache. " + _PREVIOUS,
+    "NoCudaDevice": "Check the node's driver, the chart's `modelPods.runtimeClassName`, and that"
+    " the image is the GPU one. A GPU pod never falls back to CPU.",
+    "CudaError": "A CUDA call failed. Check the node with `nvidia-smi`.",
+    "InvalidArgs": "Correct `args`. The message lists the flags.",
+    "InvalidApiKey": "Put at least one key into the Secret of `router.apiKeySecret`.",
+    "InvalidConfig": "Do not set PDSERVE_CONFIG in `podTemplate`, and use images of the operator's"
+    " version.",
+    "PortInUse": "Another container of the pod, or of the node with `hostNetwork`, has the port."
+    " Move it.",
+    "StartupTimeout": "If the stage that is named is only slow, raise `startupTimeoutSeconds`. On"
+    " CPU, lower `model.maxLength`.",
+    "Unreachable": "Let the operator reach port 8000 of model pods.",
+    "FingerprintMismatch": "Two pods of one revision hold different weights or settings. Pin"
+    " `model.revision` or mend the volume, and change `rollout.restartedAt`.",
+    "TransferFailed": "Check what blocks port 8001, or with NIXL any port, between the pods.",
+    "TransferStuck": "A NIXL read never ended, so the pod restarted. Check its peer and the"
+    " network.",
+    "NixlUnavailable": "Use an image with NIXL and the transport that is named, or"
+    " `transfer.backend: zmq`.",
+    "NixlRegistrationFailed": "Raise the limit on locked memory and check the RDMA device, or use"
+    " `transfer.backend: zmq`.",
+    "CacheOwnerDied": "The container restarts by itself. " + _PREVIOUS,
+    "EngineCrashed": "Three starts in a row failed. " + _PREVIOUS,
+    "SupervisorCrashed": "This is a bug in pdserve. " + _PREVIOUS,
+    "ContainerExited": "The container restarts by itself. " + _PREVIOUS,
+    "CacheMessagerDied": "Check the RDMA device and `KVCACHE_RDMA_NICS`. " + _SIDECAR,
+    "EngineExited": "FastDeploy restarts by itself. " + _SIDECAR,
+    "QuantizationOverridden": "The checkpoint's `quantization_config` wins over the spec. Make the"
+    " two agree.",
+    "UserMismatch": "Set `runAsUser` for the pod, not for one container.",
+}

@@ -1,0 +1,112 @@
+"""What the command reads. All of it comes through the API server."""
+
+import http.client
+import json
+import queue
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import urllib3
+from kubernetes import client, config
+from kubernetes.stream import portforward
+
+from pdserve_operator.api.names import DEPLOYMENT_LABEL, FETCH_CONTAINER, KIND
+from pdserve_operator.kube import ApiError, resource_path, server_message
+from pdserve_operator.objects import Object, name_of, uid_of
+from pdserve_runtime.contract import HTTP_PORT, PodStatus
+
+_SECONDS = 10
+_TUNNELS = 16
+
+
+class Cluster:
+    def __init__(self, context: str | None) -> None:
+        self._settings = client.Configuration()
+        try:
+            config.load_kube_config(context=context, client_configuration=self._settings)  # type: ignore[no-untyped-call]
+            contexts, current = config.list_kube_config_contexts()  # type: ignore[no-untyped-call]
+        except config.ConfigException as error:
+            raise ApiError(None, f"no credentials for a cluster: {error}") from error
+        chosen = next((one for one in contexts if one["name"] == context), current)
+        self.namespace: str = chosen["context"].get("namespace", "default")
+        self._settings.retries = 0
+        self._api = client.ApiClient(self._settings)
+
+    def deployments(self, namespace: str | None, name: str | None) -> list[Object]:
+        found = self._list(KIND, namespace, fieldSelector=name and f"metadata.name={name}")
+        if name and not found:
+            raise ApiError(404, f"no {KIND} {name} in {namespace or 'any namespace'}")
+        return found
+
+    def pods(self, namespace: str | None, name: str | None) -> list[Object]:
+        selector = f"{DEPLOYMENT_LABEL}={name}" if name else DEPLOYMENT_LABEL
+        return self._list("Pod", namespace, labelSelector=selector)
+
+    def download_progress(self, pod: Object) -> str | None:
+        """The init container that downloads has no port, so its log is all that there is."""
+        path = resource_path("Pod", pod["metadata"]["namespace"], name_of(pod), "log")
+        with suppress(ApiError, KeyError, TypeError, ValueError):
+            return str(self._get(path, container=FETCH_CONTAINER, tailLines=1)["message"])
+        return None
+
+    def statuses(self, pods: list[Object]) -> dict[str, PodStatus | str]:
+        """By uid: what each pod says of itself, or why it could not be asked."""
+        found: dict[str, PodStatus | str] = {}
+        waiting: queue.SimpleQueue[Object] = queue.SimpleQueue()
+        for pod in pods:
+            waiting.put(pod)
+
+        def work() -> None:
+            with suppress(queue.Empty):
+                while pod := waiting.get_nowait():
+                    found[uid_of(pod)] = self._status(pod)
+
+        # Not a pool, which would wait at exit for a tunnel that hangs: opening one has no deadline.
+        workers = [threading.Thread(target=work, daemon=True) for _ in pods[:_TUNNELS]]
+        deadline = time.monotonic() + _SECONDS + len(pods) / _TUNNELS
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join(max(0, deadline - time.monotonic()))
+        return {uid_of(pod): found.get(uid_of(pod), "no answer in time") for pod in pods}
+
+    def _status(self, pod: Object) -> PodStatus | str:
+        """By port-forward and not by proxy, which the NetworkPolicy would stop."""
+        api = client.CoreV1Api(client.ApiClient(self._settings))  # a tunnel patches its client
+        place = name_of(pod), pod["metadata"]["namespace"]
+        link = http.client.HTTPConnection("localhost")
+        try:
+            tunnel = portforward(
+                api.connect_get_namespaced_pod_portforward, *place, ports=str(HTTP_PORT)
+            )
+            link.sock = tunnel.socket(HTTP_PORT)
+            link.sock.settimeout(_SECONDS)
+            link.request("GET", "/status")
+            return PodStatus.model_validate_json(link.getresponse().read())
+        except client.ApiException as error:
+            refused = "403" in str(error.reason)
+            return "you may not port-forward to pods" if refused else str(error.reason)[:200]
+        except (OSError, ValueError, http.client.HTTPException):
+            return "the supervisor does not answer"
+        finally:
+            link.close()
+
+    def _list(self, kind: str, namespace: str | None, **query: object) -> list[Object]:
+        return list(self._get(resource_path(kind, namespace), **query)["items"])
+
+    def _get(self, path: str, **query: object) -> Any:
+        given = [(name, value) for name, value in query.items() if value]
+        request = self._api.param_serialize(
+            "GET", path, query_params=given, auth_settings=["BearerToken"]
+        )
+        try:
+            answer = self._api.call_api(*request, _request_timeout=_SECONDS)
+            body = answer.read()  # type: ignore[no-untyped-call]
+        except (urllib3.exceptions.HTTPError, client.ApiException) as error:
+            raise ApiError(None, f"cannot reach {self._settings.host}: {error}") from error
+        if answer.status != 200:
+            hint = "; is the chart installed?" if answer.status == 404 else ""
+            raise ApiError(answer.status, server_message(body, str(answer.status)) + hint)
+        return json.loads(body)

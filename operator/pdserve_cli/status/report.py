@@ -1,0 +1,150 @@
+"""What the command reports. `-o json` prints these models, so their fields are public."""
+
+from pydantic import BaseModel, ConfigDict
+from pydantic.alias_generators import to_camel
+
+from pdserve_cli.status.advice import ADVICE
+from pdserve_operator.api.names import (
+    CACHE_READY_GATE,
+    REVISION_LABEL,
+    ROLE_LABEL,
+    TRANSFER_GATE,
+    UNREACHABLE,
+)
+from pdserve_operator.fleet import is_ready
+from pdserve_operator.objects import Object, condition_of, is_terminating, name_of
+from pdserve_operator.status import Finding, pod_failure, waiting_for
+from pdserve_runtime.contract import PodStatus
+
+_NO_OPERATOR = (
+    "the operator has not seen this spec yet",
+    "If this lasts, check that the operator runs, and that `watchNamespace` covers this namespace.",
+)
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel, serialize_by_alias=True, validate_by_name=True
+    )
+
+
+class Problem(_Model):
+    reason: str
+    message: str
+    advice: str
+
+
+class GateReport(_Model):
+    open: bool
+    reason: str
+
+
+class CacheReport(_Model):
+    dtype: str
+    transport: str
+    blocks: int | None
+    used_blocks: int | None
+
+
+class PodReport(_Model):
+    name: str
+    role: str
+    revision: str
+    ready: bool
+    stage: str
+    gates: dict[str, GateReport]
+    cache: CacheReport | None
+    problem: Problem | None
+    not_asked: str | None  # why there are no live figures
+
+
+class DeploymentReport(_Model):
+    namespace: str
+    name: str
+    revision: str | None
+    ready: bool
+    reason: str
+    message: str
+    problem: Problem | None
+    pods: list[PodReport]
+
+
+class Report(_Model):
+    items: list[DeploymentReport]
+
+
+def deployment_report(deployment: Object, pods: list[PodReport]) -> DeploymentReport:
+    metadata, status = deployment["metadata"], deployment.get("status", {})
+    ready, progressing = (condition_of(deployment, kind) for kind in ("Ready", "Progressing"))
+    told = progressing if progressing.get("status") == "True" else ready
+    reason, message = told.get("reason", ""), told.get("message", "")
+    problem = None if reason == "Serving" else _problem(Finding(reason, message), "POD")
+    if status.get("observedGeneration") != metadata["generation"]:
+        reason, (message, advice) = "NotObserved", _NO_OPERATOR
+        problem = Problem(reason=reason, message=message, advice=advice)
+    return DeploymentReport(
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        revision=status.get("revision"),
+        ready=ready.get("status") == "True",
+        reason=reason,
+        message=message,
+        problem=problem,
+        pods=pods,
+    )
+
+
+def pod_report(pod: Object, heard: PodStatus | str | None, download: str | None) -> PodReport:
+    labels, ready = pod["metadata"]["labels"], is_ready(pod)
+    live = heard if isinstance(heard, PodStatus) else None
+    failure = None if ready or is_terminating(pod) else _failure(pod)
+    gates = {name: condition_of(pod, name) for name in (CACHE_READY_GATE, TRANSFER_GATE)}
+    return PodReport(
+        name=name_of(pod),
+        role=labels.get(ROLE_LABEL, ""),
+        revision=labels.get(REVISION_LABEL, ""),
+        ready=ready,
+        stage=download or _stage(pod, live, failure),
+        gates={
+            name: GateReport(open=gate["status"] == "True", reason=gate.get("reason", ""))
+            for name, gate in gates.items()
+            if gate
+        },
+        cache=live and _cache(live),
+        problem=failure and _problem(failure, name_of(pod)),
+        not_asked=heard if isinstance(heard, str) else None,
+    )
+
+
+def _failure(pod: Object) -> Finding | None:
+    status, gate = pod["status"], condition_of(pod, CACHE_READY_GATE)
+    if status.get("phase") == "Failed":
+        return Finding("PodFailed", f"{status.get('reason')}: {status.get('message', '')}")
+    unheard = Finding(UNREACHABLE, gate["message"]) if gate.get("reason") == UNREACHABLE else None
+    return pod_failure(pod) or unheard
+
+
+def _stage(pod: Object, live: PodStatus | None, failure: Finding | None) -> str:
+    if live and live.phase != "Ready":
+        return live.stage
+    if is_terminating(pod):
+        return "stopping"
+    if is_ready(pod):
+        return "serving"
+    if live and not condition_of(pod, CACHE_READY_GATE):
+        return "waiting for the operator to open its gates"
+    return failure.reason if failure else waiting_for(pod)
+
+
+def _cache(live: PodStatus) -> CacheReport | None:
+    if not (cache := live.cache):
+        return None
+    used = cache.blocks and cache.blocks - (cache.free_blocks or 0)
+    return CacheReport(
+        dtype=cache.dtype, transport=cache.transport, blocks=cache.blocks, used_blocks=used
+    )
+
+
+def _problem(finding: Finding, pod: str) -> Problem:
+    advice = ADVICE.get(finding.reason, "Read `kubectl describe pod POD`.").replace("POD", pod)
+    return Problem(reason=finding.reason, message=finding.message, advice=advice)

@@ -1,0 +1,68 @@
+"""The operator's Prometheus metrics. Only the leader has any about deployments."""
+
+from collections.abc import Awaitable, Callable, Iterator
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    disable_created_metrics,
+)
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from pdserve_operator.api.names import KIND, POD_ROLES
+from pdserve_operator.objects import Key, Object
+from pdserve_operator.store import Store
+
+
+class Metrics(Collector):
+    def __init__(self, store: Store, queued: Callable[[], int]) -> None:
+        self._store, self._queued = store, queued
+        self.leading = False
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(self)
+        self._seconds = Histogram(
+            "pdserve_operator_reconcile_seconds", "Of one pass.", registry=registry
+        )
+        self._errors = Counter(
+            "pdserve_operator_reconcile_errors", "Passes that failed.", registry=registry
+        )
+
+    async def measured(self, reconcile: Awaitable[bool]) -> bool:
+        with self._seconds.time(), self._errors.count_exceptions(Exception):
+            return await reconcile
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("pdserve_operator_leader", "1 while it works.", self.leading)
+        yield GaugeMetricFamily("pdserve_operator_queue_depth", "Passes due.", self._queued())
+        conditions = GaugeMetricFamily(
+            "pdserve_deployment_condition",
+            "1 while the condition is True.",
+            labels=["namespace", "pd", "type"],
+        )
+        reasons = GaugeMetricFamily(
+            "pdserve_deployment_info",
+            "The reason and revision in the status.",
+            labels=["namespace", "pd", "reason", "revision"],
+        )
+        pods = GaugeMetricFamily(
+            "pdserve_deployment_ready_pods", "Ready pods.", labels=["namespace", "pd", "role"]
+        )
+        for key, status in self._statuses():
+            reasons.add_metric([*key, status.get("reason", ""), status.get("revision", "")], 1)
+            for condition in status.get("conditions", []):
+                conditions.add_metric([*key, condition["type"]], condition["status"] == "True")
+            for role in POD_ROLES:
+                pods.add_metric([*key, role], status.get(role, {}).get("readyReplicas", 0))
+        yield from (conditions, reasons, pods)
+
+    def _statuses(self) -> Iterator[tuple[Key, Object]]:
+        for key in self._store.keys:
+            for deployment in self._store.of(key, KIND):
+                if status := deployment.get("status"):
+                    yield key, status

@@ -1,0 +1,52 @@
+"""`pdserve render --explain`, for a model of 8 billion weights."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from pdserve_cli.main import app
+from tests.unit.operator_tests.builders import REPO
+
+SHAPE = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
+SHAPE |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151936}
+SHAPE |= {"architectures": ["Qwen3ForCausalLM"], "max_position_embeddings": 40960}
+
+
+@pytest.fixture
+def explain(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPE))
+
+    def run(example, *flags, folder=(f"--model-folder={tmp_path}",)):
+        file = str(REPO / f"examples/{example}.yaml")
+        return CliRunner().invoke(app, ["render", "--explain", file, *folder, *flags])
+
+    return run
+
+
+def test_it_shows_each_gpu_with_and_without_fp8(explain):
+    text = explain("one-gpu").stdout
+    assert "on 3 GPUs in all" in text
+    rows = [line.replace("*", "").split() for line in text.splitlines() if "80Gi GPU" in line]
+    assert [(row[0], row[3], row[-6], row[-5]) for row in rows] == [
+        (role, "15.3", dtype, f"{36 * 2 * 8 * per_head:,}")
+        for role in ("prefill", "decode")
+        for dtype, per_head in (("block_wise_fp8", 128 + 4), ("auto", 128 * 2))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("example", "flags", "complaint"),
+    [
+        ("one-gpu", ["--gpu-memory=16Gi"], "CacheTooSmall: one sequence of 16384 tokens"),
+        ("one-gpu", ["--gpu-memory=80GB"], "must be a size such as 80Gi"),
+        ("fastdeploy-ernie", [], "sizes its own cache"),
+    ],
+)
+def test_what_it_cannot_explain_is_an_error(explain, example, flags, complaint):
+    result = explain(example, *flags)
+    assert result.exit_code == 1 and complaint in result.stderr
+
+
+def test_weights_on_a_volume_need_a_folder_here(explain):
+    assert "--model-folder" in explain("weights-on-pvc", folder=()).stderr
