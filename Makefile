@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 SCRIPTS = $(shell grep -lsE '^.!.*python' hack/* | grep -v '\.py$$')
 CLUSTER = $(PYTHON) hack/cluster
 
-.PHONY: help demo demo-mtp up down setup lint test test-host test-cluster test-gpu bench crds constraints
+.PHONY: help demo demo-mtp up down setup lint test test-host test-cluster test-gpu chaos bench crds constraints
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -47,10 +47,15 @@ test-cluster: setup ## Run the tests that need the cluster
 test-gpu: setup ## Run the tests that need a GPU
 	"$(BIN)/pytest" tests/gpu
 
+FAULTS ?= 205
+SEED ?= 1
+chaos: setup ## Inject FAULTS faults under load on the cluster, chosen by SEED
+	$(CLUSTER) with python -m benchmarks.chaos $(FAULTS) $(SEED)
+
 bench: setup ## Run the benchmarks, or those named in ONLY="..."
 	@$(PYTHON) hack/bench $(ONLY)
 
-crds: setup ## Regenerate the CRD from the models
+crds: setup ## Regenerate the CRDs and the generated docs
 	"$(BIN)/python" hack/generate-crds
 
 constraints: ## Pin new dependencies in constraints.txt

@@ -18,6 +18,7 @@ _PREFIXES = {
     "pddeployments": "/apis/pdserve.dev/v1alpha1",
     "pdscalers": "/apis/pdserve.dev/v1alpha1",
     "poddisruptionbudgets": "/apis/policy/v1",
+    "networkpolicies": "/apis/networking.k8s.io/v1",
     "leases": "/apis/coordination.k8s.io/v1",
     "replicasets": "/apis/apps/v1",
     "endpointslices": "/apis/discovery.k8s.io/v1",

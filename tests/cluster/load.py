@@ -34,6 +34,11 @@ def references(models, count=4):
     return found
 
 
+def request_body(prompt):
+    body = {"model": SERVED_NAME, "prompt": prompt, "max_tokens": TOKENS, "temperature": 0}
+    return body | {"stream": True, "return_token_ids": True}
+
+
 class Load:
     """As a context manager, it fails on the way out if any request did."""
 
@@ -70,8 +75,7 @@ class Load:
         kept_alive = direct_session()
         while not self._stop.is_set():
             for prompt, answers in self._references.items():
-                body = {"model": SERVED_NAME, "prompt": prompt, "max_tokens": TOKENS}
-                body |= {"temperature": 0, "stream": True, "return_token_ids": True}
+                body = request_body(prompt)
                 session = kept_alive if index % 2 else direct_session()
                 chunks = list(events(session.post(self._url, json=body, timeout=60)))
                 assert all("error" not in chunk for chunk in chunks), chunks[-1]

@@ -4,9 +4,8 @@ import pytest
 
 from pdserve_operator.objects import created_at, name_of, uid_of
 from tests.cluster.cluster import wait_for
-from tests.cluster.workspace import CHILD_KINDS, new_workspace, tiny_manifest
+from tests.cluster.workspace import CHILD_KINDS, NO_PODS, new_workspace, tiny_manifest
 
-NO_PODS = {role: {"replicas": 0} for role in ("prefill", "decode", "router")}
 CONTAINER = "/spec/template/spec/containers/0"
 
 

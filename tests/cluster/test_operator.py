@@ -9,11 +9,10 @@ import pytest
 
 from pdserve_operator.objects import name_of, uid_of
 from tests.cluster.cluster import OPERATOR, wait_for
-from tests.cluster.workspace import CHILD_KINDS, Workspace, tiny_manifest
+from tests.cluster.workspace import CHILD_KINDS, NO_PODS, Workspace, tiny_manifest
 from tests.support.pods import Server, free_port
 from tests.unit.operator_tests.builders import REPO
 
-NO_PODS = {role: {"replicas": 0} for role in ("prefill", "decode", "router")}
 DEAF = "the watch on Service misses changes that lists show\n"
 CHART = (REPO / "charts/pdserve", f"--values={REPO / 'hack/dev-values.yaml'}")
 
@@ -38,7 +37,7 @@ def test_a_leader_that_loses_the_lease_exits_and_work_goes_on(cluster, space):
 
 
 @pytest.fixture
-def uninstalled(cluster, space):
+def uninstalled(cluster, space, tmp_path):
     """The release is removed from under a resource, whose children's uids this yields."""
     space.apply(tiny_manifest(**NO_PODS))
     space.wait_reason("ScaledToZero")
@@ -48,7 +47,8 @@ def uninstalled(cluster, space):
         wait_for("the operator to stop", lambda: not cluster.find("pods", "pdserve-system"))
         yield uids
     finally:
-        cluster.helm("install", "pdserve", *CHART, "--wait")
+        cluster.helm("package", CHART[0], f"--destination={tmp_path}")
+        cluster.helm("install", "pdserve", *tmp_path.glob("*.tgz"), CHART[1], "--wait")
 
 
 def child_uids(space):
@@ -80,15 +80,11 @@ def check_liveness_fails_with_a_dead_watch(space, folder):
         if "services" in rule["resources"]:
             rule["verbs"].remove("watch")
     space.patch("role/scoped-operator", {"rules": rules})
-    config = json.loads(space.kubectl("config", "view", "--flatten", "--output=json").stdout)
-    token = space.kubectl("create", "token", "scoped-operator").stdout.strip()
-    config["users"][0]["user"] = {"token": token}
-    (folder / "kubeconfig").write_text(json.dumps(config))
 
     port = free_port()
     command = [Path(sys.executable).with_name("pdserve"), "operator", "--resync-seconds=2"]
     command += [f"--namespace={space.namespace}", f"--health-port={port}"]
-    with Server(command, port, {"KUBECONFIG": str(folder / "kubeconfig")}) as operator:
+    with Server(command, port, space.acting_as("scoped-operator", folder)) as operator:
         changes = itertools.count()
 
         def complaint():

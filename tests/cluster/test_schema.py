@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from pdserve_cli.manifest import load_deployment
 from pdserve_operator.api import PDDeployment
 from tests.unit.operator_tests.builders import REPO, manifest
 from tests.unit.operator_tests.invalid_specs import FASTDEPLOY, INVALID_NAMES, INVALID_SPECS
+from tests.unit.operator_tests.saved_manifests import SAME_MEANING, WITH_SCALARS
 
 
 def dry_run(cluster, resource):
@@ -60,3 +62,17 @@ def test_defaulting_and_pruning_do_not_change_what_a_spec_means(cluster, spec):
     stored = json.loads(result.stdout)
     assert stored["spec"]["router"]["replicas"] == 1
     assert PDDeployment.model_validate(stored) == PDDeployment.model_validate(written)
+
+
+@pytest.mark.parametrize(
+    "content", [*SAME_MEANING.values(), WITH_SCALARS], ids=[*SAME_MEANING, "scalars"]
+)
+def test_our_commands_read_a_file_as_kubectl_does(cluster, tmp_path, content):
+    (file := tmp_path / "chat.yaml").write_bytes(
+        content if isinstance(content, bytes) else content.encode()
+    )
+    ours = load_deployment(file).spec
+    for form in ("json", "yaml"):  # as `kubectl get` prints it
+        stored = cluster.kubectl("apply", "--dry-run=server", "-o", form, "-f", file).stdout
+        (tmp_path / "stored").write_text(stored)
+        assert load_deployment(tmp_path / "stored").spec == ours

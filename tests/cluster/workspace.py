@@ -15,12 +15,14 @@ from tests.cluster.cluster import direct_session, wait_for
 from tests.support import checkpoints
 
 SERVED_NAME = "tiny"
+NO_PODS = {role: {"replicas": 0} for role in ("prefill", "decode", "router")}
 CHILD_KINDS = [
     "services",
     "serviceaccounts",
     "roles",
     "rolebindings",
     "poddisruptionbudgets",
+    "networkpolicies",
     "replicasets",
 ]
 OWNER, ENGINE = "pdserve_runtime.cache", "pdserve_runtime.engine"
@@ -206,11 +208,19 @@ class Workspace:
         assert result.stdout, result.stderr
         return float(result.stdout)
 
+    def acting_as(self, account, folder):
+        """The environment of a program that has this service account's rights."""
+        config = json.loads(self.kubectl("config", "view", "--flatten", "--output=json").stdout)
+        token = self.kubectl("create", "token", account).stdout.strip()
+        config["users"][0]["user"] = {"token": token}
+        (folder / "kubeconfig").write_text(json.dumps(config))
+        return {"KUBECONFIG": str(folder / "kubeconfig")}
+
     def has_children(self):
         return any(map(self.children, [*CHILD_KINDS, "pods", "endpointslices"]))
 
     def clear(self):
-        self.kubectl("delete", "pd,pdscalers,roles", "--all")
+        self.kubectl("delete", "pd,pdscalers,roles,secrets", "--all")
         # A process 1 that has only just started misses its SIGTERM, and would use all its grace.
         self.kubectl("delete", "pods", "--all", "--grace-period=2", "--wait=false", check=False)
         wait_for("the children to go", lambda: not self.has_children())

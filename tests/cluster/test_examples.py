@@ -1,0 +1,129 @@
+"""The examples that no other test applies. Where the node lacks something, an edit says so."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from pdserve_operator.objects import name_of
+from tests.cluster.cluster import wait_for
+from tests.cluster.workspace import Workspace, with_env
+from tests.support.hub_stand_in import TOKEN, Hub
+from tests.support.pods import HOST, Server, events, free_port
+from tests.unit.operator_tests.builders import REPO
+
+EXAMPLES = REPO / "examples"
+ON_CPU = {"gpus": 0, "maxSequences": 4}
+
+
+def example(name, model, role=ON_CPU):
+    manifest = yaml.safe_load((EXAMPLES / f"{name}.yaml").read_text())
+    manifest["spec"]["model"] |= model
+    manifest["spec"] |= {"prefill": role, "decode": role, "cache": {"size": "8Mi"}}
+    return manifest
+
+
+def kubectl_pd(space, *arguments):
+    return space.cluster.kubectl("pd", "-n", space.namespace, *arguments).stdout
+
+
+def test_one_gpu_waits_for_gpus_and_status_says_what_to_do(cluster):
+    manifest = yaml.safe_load((EXAMPLES / "one-gpu.yaml").read_text())
+    default = Workspace(cluster, "default", "one-gpu")  # where the model cache is
+    default.apply(manifest | {"metadata": {"name": default.name}})
+    try:
+        default.wait_failure("InsufficientGPU")
+        text = kubectl_pd(default)
+    finally:
+        default.kubectl("delete", "pd", default.name)
+    assert "default/one-gpu: Not ready, InsufficientGPU" in text
+    assert "What to do: Free or add a GPU" in text
+
+
+def test_weights_on_a_claim_served_through_an_ingress(space):
+    space.apply(example("weights-on-pvc", {"name": "/models/tiny"}))
+    space.wait_serving()
+    space.kubectl("apply", "--filename", EXAMPLES / "ingress.yaml")
+    port = free_port()
+    command = [Path(sys.executable).with_name("traefik"), "--global.checknewversion=false"]
+    command += [f"--entrypoints.web.address={HOST}:{port}"]
+    command += [f"--providers.kubernetesingress.namespaces={space.namespace}"]
+    with Server(command, port) as ingress:
+
+        def call(path, **options):
+            method, host = "POST" if options else "GET", {"Host": "chat.example.com"}
+            return space.http.request(
+                method, ingress.url + path, headers=host, timeout=120, **options
+            )
+
+        wait_for("the Ingress", lambda: ingress.get("/") is not None and call("/v1/models").ok)
+        for path in ("/metrics", "/v1/metrics", "/v1/%2e%2e/metrics", "/status"):
+            assert call(path).status_code in (400, 404)
+        body = {"model": "chat", "prompt": "hi", "n": 128, "max_tokens": 500, "stream": True}
+        with call("/v1/completions", json=body, stream=True) as response:
+            next(events(response))
+            counters = space.pod_status(space.pods("decode")[0])["counters"]
+            assert counters["generatedTokens"] < 128 * 500, "it came only with the last token"
+    space.kubectl("delete", "ingress/chat")
+
+
+@pytest.fixture
+def gated(space, models):
+    """The example, pointed at a stand-in Hub and away from the chart's offline cache."""
+    with Hub(space.cluster.node_address, models / "tiny") as hub:
+        role = with_env(HF_ENDPOINT=hub.url, HF_HUB_OFFLINE=0, HF_HUB_CACHE="/tmp/hub")
+        role["podTemplate"]["spec"]["volumes"] = [{"name": "model-cache", "emptyDir": {}}]
+        # A shell, or the kubelet, would expand this name.
+        model = {"maxLength": 256, "servedName": "a; $(HOME) `id` $$"}
+        space.apply(example("gated-model", model, ON_CPU | role))
+        yield hub, model["servedName"]
+
+
+def test_a_gated_model_downloads_with_progress_and_serves_only_with_a_key(space, gated, tmp_path):
+    hub, served_name = gated
+    assert "not found" in space.wait_failure("ContainerStartFailed")
+    for name, value in (("hub", TOKEN), ("chat-keys", "sesame")):
+        space.kubectl("create", "secret", "generic", name, f"--from-literal=token={value}")
+    space.kubectl("delete", "pods", "--all", "--wait=false")  # sooner than the kubelet's retry
+
+    command = [Path(sys.executable).with_name("pdserve"), "status", "chat", "--watch", "-o", "json"]
+    with Server([*command, "-n", space.namespace], 0) as watching:
+        wait_for("progress", lambda: re.search(r"fetching the model: \d+ MB", watching.log))
+        hub.weights_may_go.set()
+        space.wait_serving()
+        wait_for("status to follow", lambda: '"reason":"Serving"' in watching.log)
+
+    models, key = f"{space.url()}/v1/models", {"Authorization": "Bearer sesame"}
+    assert space.http.get(models, timeout=60).status_code == 401
+    assert space.http.get(models, headers=key, timeout=60).json()["data"][0]["id"] == served_name
+
+    (report,) = json.loads(kubectl_pd(space, "status", "chat", "-o", "json"))["items"]
+    assert [pod["role"] for pod in report["pods"]] == ["prefill", "decode", "router"]
+    for pod in report["pods"][:2]:
+        assert (pod["revision"], pod["stage"]) == (report["revision"], "serving")
+        assert [gate["reason"] for gate in pod["gates"].values()] == ["CacheReady", "Verified"]
+        assert (pod["cache"]["transport"], pod["cache"]["usedBlocks"]) == ("zmq", 0)
+    check_status_with_few_rights(space, tmp_path)
+
+
+def check_status_with_few_rights(space, folder):
+    space.kubectl("create", "role", "viewer", "--verb=list", "--resource=pods,pddeployments")
+    binding = ("--role=viewer", f"--serviceaccount={space.namespace}:default")
+    space.kubectl("create", "rolebinding", "viewer", *binding)
+    env = space.acting_as("default", folder)
+
+    def status(*arguments):
+        command = [Path(sys.executable).with_name("pdserve"), "status", *arguments]
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+
+    try:
+        shown = status("-n", space.namespace).stdout
+        assert name_of(space.pods("decode")[0]) in shown and "may not port-forward" in shown
+        assert "no PDDeployment absent" in status("absent", "-n", space.namespace).stderr
+        assert "forbidden" in status("--all-namespaces").stderr
+    finally:
+        space.kubectl("delete", "rolebinding/viewer")

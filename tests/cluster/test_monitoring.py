@@ -1,0 +1,122 @@
+"""The chart's queries and KEDA's, in a real Prometheus that scrapes real pods.
+
+Neither the Prometheus Operator nor KEDA runs here. `scrape_jobs` does the former's translation.
+"""
+
+import json
+import math
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.cluster.cluster import wait_for
+from tests.cluster.workspace import SERVED_NAME, Workspace, tiny_manifest
+from tests.support.pods import HOST, Server, events, free_port
+from tests.unit.operator_tests.builders import REPO
+from tests.unit.operator_tests.test_packaging import chart_objects, of_kind
+
+CHART = chart_objects(monitoring={"podMonitor": True, "alerts": True, "dashboard": True})
+RULES = of_kind(CHART, "PrometheusRule")[0]["spec"]
+_POD = "__meta_kubernetes_pod"
+
+
+def scrape_jobs(monitor):
+    spec, selector = monitor["spec"], monitor["spec"]["selector"]
+
+    def keep(source, regex):
+        return {"action": "keep", "source_labels": [re.sub(r"\W", "_", source)], "regex": regex}
+
+    def copy(source, target):
+        return {"source_labels": source, "target_label": target}
+
+    kept = [keep(f"{_POD}_label_{k}", v) for k, v in selector.get("matchLabels", {}).items()]
+    for term in selector.get("matchExpressions", []):
+        assert term["operator"] == "Exists"
+        kept.append(keep(f"{_POD}_labelpresent_{term['key']}", "true"))
+    discovery = {"role": "pod", "kubeconfig_file": os.environ["KUBECONFIG"]}
+    discovery["namespaces"] = {"names": spec["namespaceSelector"].get("matchNames", [])}
+    for endpoint in spec["podMetricsEndpoints"]:
+        yield {
+            "job_name": f"{monitor['metadata']['name']}/{endpoint['port']}",
+            "honor_labels": endpoint.get("honorLabels", False),
+            "kubernetes_sd_configs": [discovery],
+            "relabel_configs": [
+                *kept,
+                keep(f"{_POD}_container_port_name", endpoint["port"]),
+                copy(["__meta_kubernetes_namespace"], "namespace"),
+                copy([f"{_POD}_name"], "pod"),
+                *(
+                    copy(r["sourceLabels"], r["targetLabel"])
+                    for r in endpoint.get("relabelings", [])
+                ),
+            ],
+        }
+
+
+class Prometheus(Server):
+    def __init__(self, folder):
+        jobs = [job for monitor in of_kind(CHART, "PodMonitor") for job in scrape_jobs(monitor)]
+        often = {"scrape_interval": "1s", "evaluation_interval": "1s"}
+        config = {"global": often, "scrape_configs": jobs, "rule_files": ["rules.yaml"]}
+        (folder / "rules.yaml").write_text(json.dumps(RULES))
+        (folder / "config.yaml").write_text(json.dumps(config))
+        port = free_port()
+        flags = [f"--config.file={folder}/config.yaml", f"--storage.tsdb.path={folder}/data"]
+        program = Path(sys.executable).with_name("prometheus")
+        super().__init__([program, *flags, f"--web.listen-address={HOST}:{port}"], port)
+
+    def values(self, query):
+        answer = self.get("/api/v1/query", query=query).json()
+        assert answer["status"] == "success", (query, answer)
+        found = [float(series["value"][1]) for series in answer["data"]["result"]]
+        return [value for value in found if not math.isnan(value)]
+
+
+@pytest.fixture
+def prometheus(tmp_path):
+    with Prometheus(tmp_path) as server:
+        yield server.wait_ready("/-/ready")
+
+
+def test_every_query_has_data_and_a_failure_raises_its_alert(cluster, space, prometheus):
+    space.apply(tiny_manifest(speculative={"method": "ngram"}))
+    broken = Workspace(cluster, space.namespace, "broken")
+    absent = {"image": "localhost/pdserve/absent:1", "router": {"replicas": 0}}
+    broken.apply(tiny_manifest("broken", prefill={"replicas": 0}, **absent))
+    space.wait_serving()
+
+    def with_traffic(query):
+        body = {"model": SERVED_NAME, "prompt": "abc " * 20, "max_tokens": 60, "temperature": 0}
+        list(events(space.post("/v1/completions", body | {"stream": True})))
+        return prometheus.values(query)
+
+    dashboard = json.loads(of_kind(CHART, "ConfigMap")[0]["data"]["pdserve.json"])
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    # Without its threshold, so that a healthy deployment shows that the series exist.
+    alerts = [re.split(r" (?:==|>) [\d.]+", r["expr"])[0] for r in RULES["groups"][0]["rules"]]
+    scaler, scaled = yaml.safe_load_all((REPO / "examples/keda.yaml").read_text())
+    keda = scaled["spec"]["triggers"][0]["metadata"]["query"].replace("default", space.namespace)
+    for query in [*queries, *alerts, keda]:
+        for name, value in (
+            ("namespace", space.namespace),
+            ("pd", "chat"),
+            ("__rate_interval", "1m"),
+        ):
+            query = query.replace(f"${name}", value)
+        wait_for(f"data for {query}", lambda query=query: with_traffic(query))
+    assert prometheus.values("sum(pdserve_operator_leader)") == [1]
+    assert prometheus.values('sum(pdserve_kv_transfer_bytes_total{role="decode"})')[0] > 0
+
+    for alert in ("PDDeploymentNotReady", "PDDeploymentDegraded"):
+        raised = f'ALERTS{{alertname="{alert}",pd="broken",namespace="{space.namespace}"}}'
+        wait_for(alert, lambda raised=raised: prometheus.values(raised))
+    wait_for("no alert for the other", lambda: not prometheus.values('ALERTS{pd!="broken"}'))
+
+    target = scaled["spec"]["scaleTargetRef"]
+    space.apply(scaler)
+    space.kubectl("scale", f"{target['kind']}/{target['name']}", "--replicas=2")
+    wait_for("KEDA's target to scale the role", lambda: len(space.pods("decode")) == 2)
