@@ -3,6 +3,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# uv installs no bytecode. With this set, every engine in the tests would compile Paddle anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Ruff finds only files that end in .py by itself.
 SCRIPTS = $(shell grep -lsE '^.!.*python' hack/* | grep -v '\.py$$')
