@@ -9,6 +9,7 @@ metadata:
     nginx.ingress.kubernetes.io/proxy-read-timeout: "1800"
     nginx.ingress.kubernetes.io/proxy-body-size: 16m
 spec:
+  ingressClassName: nginx # or your controller's
   rules:
     - host: chat.example.com
       http:

@@ -6,7 +6,7 @@ metadata:
   name: chat-decode
 spec:
   deployment: chat
-  role: decode # no replicas, or each apply would undo KEDA's count
+  role: decode # no replicas, or each apply would undo KEDA's count; so it starts at 1
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -17,7 +17,7 @@ spec:
     apiVersion: pdserve.dev/v1alpha1
     kind: PDScaler
     name: chat-decode
-  minReplicaCount: 1 # with no pod, nothing would report demand
+  minReplicaCount: 2 # never 0: with no pod, nothing would report demand
   maxReplicaCount: 8
   triggers:
     - type: prometheus
@@ -26,4 +26,5 @@ spec:
         query: >-
           sum(vllm:num_requests_running{namespace="default",pd="chat",role="decode"})
           + sum(vllm:num_requests_waiting{namespace="default",pd="chat",role="decode"})
+        ignoreNullValues: "false" # pods that are not scraped are an error, not idle
         threshold: "24" # for each pod: three quarters of maxSequences

@@ -40,8 +40,13 @@ class _Loader(yaml.SafeLoader):
                     problem = f"{key.value!r} is given twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
-        pairs = super().construct_mapping(node, deep).items()
-        return {key if isinstance(key, str) else json.dumps(key): value for key, value in pairs}
+        node.value = [(self._as_text(key), value) for key, value in node.value]
+        return super().construct_mapping(node, deep)
+
+    def _as_text(self, key: yaml.Node) -> yaml.Node:
+        if key.tag.removeprefix(_TAG) not in ("bool", "int", "float"):
+            return key
+        return yaml.ScalarNode(_TAG + "str", json.dumps(self.construct_object(key)))
 
 
 def _number(text: str) -> int | float:

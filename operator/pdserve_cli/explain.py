@@ -30,8 +30,13 @@ class Estimate:
     problem: str = ""
 
 
-def explain(deployment: PDDeployment, gpu_memory: str | None, folder: Path | None) -> str:
-    """Raises FatalError, as the pods would, if no memory that it tries fits the spec."""
+@dataclass(frozen=True)
+class Cost:
+    text: str
+    fits: bool  # in each role, with the spec's own type, on at least one of the memories tried
+
+
+def explain(deployment: PDDeployment, gpu_memory: str | None, folder: Path | None) -> Cost:
     spec, source = deployment.spec, deployment.spec.model
     if spec.engine != "builtin":
         raise FatalError("UnsupportedModel", f"the {spec.engine} engine sizes its own cache")
@@ -54,7 +59,10 @@ def explain(deployment: PDDeployment, gpu_memory: str | None, folder: Path | Non
         f"Each row is one pod. * marks the spec's type. A sequence is {model.max_length:,} tokens.",
         *dict.fromkeys(row.problem for row in rows if row.problem),
     ]
-    return "\n".join(lines)
+    fitting = {
+        row.cells[0] for row in rows if f"{spec.cache.dtype} *" in row.cells and not row.problem
+    }
+    return Cost("\n".join(lines), fitting == {row.cells[0] for row in rows})
 
 
 def _role(
@@ -63,7 +71,6 @@ def _role(
     role_spec, config = deployment.spec.role(role), pod_config(deployment, role)
     chunk, asked = parse_options(role_spec.args).prefill_chunk, config.cache.dtype
     memories = _memories(role_spec, gpu_memory)
-    size_cache(model, config, chunk, list(memories.values())[-1])
     fixed = size(weight_bytes(model, config.device)), size(reserve_bytes(model, config, chunk))
     for label, memory in memories.items():
         for dtype in (asked, "auto" if asked == _FP8 else _FP8):
@@ -74,7 +81,6 @@ def _role(
 
 
 def _memories(role: RoleSpec, gpu_memory: str | None) -> dict[str, Memory]:
-    """The largest comes last."""
     if role.gpus:
         return {
             f"{one} GPU": Memory(to_bytes(one), "a GPU's memory", exclusive=True)

@@ -69,7 +69,10 @@ def render(
         if explain:
             from pdserve_cli.explain import explain as cost
 
-            typer.echo("\n\n".join(cost(one, gpu_memory, model_folder) for one in deployments))
+            costs = [cost(one, gpu_memory, model_folder) for one in deployments]
+            typer.echo("\n\n".join(one.text for one in costs))
+            if not all(one.fits for one in costs):
+                _fail(f"{file}: the spec's cache does not fit")
         else:
             typer.echo(yaml.dump_all(objects, Dumper=Dumper, sort_keys=False), nl=False)
 
@@ -91,6 +94,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Print each change.")] = False,
     output: Annotated[Output, typer.Option("--output", "-o")] = Output.TEXT,
     context: Annotated[str | None, typer.Option(help="Of the kubeconfig.")] = None,
+    kubeconfig: Annotated[str | None, typer.Option(help="By default $KUBECONFIG.")] = None,
 ) -> None:
     """Show each pod, and for whatever is not ready, the cause and what to do."""
     from pdserve_cli.status import command
@@ -98,7 +102,7 @@ def status(
     from pdserve_operator.kube import ApiError
 
     try:
-        cluster = Cluster(context)
+        cluster = Cluster(kubeconfig, context)
         where = None if everywhere else namespace or cluster.namespace
         run = command.watch if watch else command.show
         run(cluster, where, name, as_json=output is Output.JSON)
@@ -177,7 +181,11 @@ def kubectl_plugin() -> None:
     """`kubectl pd` is `pdserve`, with `status` as its default command."""
     known = {command.callback.__name__ for command in app.registered_commands if command.callback}
     words = sys.argv[1:]
-    app(words if words and words[0] in known else ["status", *words], prog_name="kubectl pd")
+    takes_a_value = {"-n", "--namespace", "-o", "--output", "--context", "--kubeconfig"}
+    for index, word in enumerate(words):
+        if word in known and takes_a_value.isdisjoint(words[index - 1 : index]):
+            app([words.pop(index), *words], prog_name="kubectl pd")
+    app(["status", *words], prog_name="kubectl pd")
 
 
 @contextmanager

@@ -8,8 +8,10 @@ from pydantic import ValidationError
 from pdserve_cli.documents import ManifestError, read_documents
 from pdserve_cli.kubernetes_fields import typos
 from pdserve_operator.api import PDDeployment, describe_errors
-from pdserve_operator.api.names import GROUP, KIND, SCALER_KIND
+from pdserve_operator.api.names import GROUP, KIND, MODEL_ROLES, SCALER_KIND
 from pdserve_operator.objects import Object
+from pdserve_runtime.errors import FatalError
+from pdserve_runtime.options import parse_options
 
 __all__ = ["ManifestError", "load_deployment", "load_deployments"]
 
@@ -52,11 +54,20 @@ def _is_meant_as_one(obj: Object) -> bool:
 def _validated(obj: Object, path: Path | str) -> PDDeployment:
     try:
         deployment = PDDeployment.model_validate(obj)
-        if not (problems := list(typos(deployment, obj["metadata"]))):
+        if not (problems := list(typos(deployment, obj["metadata"])) + list(_bad_args(deployment))):
             return deployment
     except ValidationError as error:
         problems = describe_errors(error, PDDeployment)
     raise ManifestError("\n".join(f"{path}: {problem}" for problem in problems))
+
+
+def _bad_args(deployment: PDDeployment) -> Iterator[str]:
+    """Another image may have another version's flags."""
+    for role in () if deployment.spec.image else MODEL_ROLES:
+        try:
+            parse_options(deployment.spec.role(role).args)
+        except FatalError as error:
+            yield f"spec.{role}.args: {error.failure.message}"
 
 
 def _names(deployments: list[PDDeployment]) -> str:

@@ -114,3 +114,7 @@ class AsyncChannel(Generic[Incoming]):
 
     def close(self) -> None:
         self._writer.close()
+
+    def abort(self) -> None:
+        """Also ends a `receive` that is waiting, whatever is still unsent."""
+        self._writer.transport.abort()

@@ -17,6 +17,7 @@ class Options(BaseModel, frozen=True):
     nixl_read_seconds: float = Field(default=60, gt=0, allow_inf_nan=False)
     prefix_cache: bool = True
     max_waiting: int = Field(default=256, ge=0)  # sequences queued beyond maxSequences
+    backlog_mib: int = Field(default=128, ge=1)  # output that clients have not taken yet
     frozen_seconds: float = Field(default=10, gt=0, allow_inf_nan=False)
     step_seconds: float = Field(default=600, gt=0, allow_inf_nan=False)
 

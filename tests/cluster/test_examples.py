@@ -48,6 +48,7 @@ def test_weights_on_a_claim_served_through_an_ingress(space):
     space.apply(example("weights-on-pvc", {"name": "/models/tiny"}))
     space.wait_serving()
     space.kubectl("apply", "--filename", EXAMPLES / "ingress.yaml")
+    space.patch("ingress/chat", {"spec": {"ingressClassName": None}})  # Traefik takes those
     port = free_port()
     command = [Path(sys.executable).with_name("traefik"), "--global.checknewversion=false"]
     command += [f"--entrypoints.web.address={HOST}:{port}"]

@@ -16,8 +16,9 @@ def slow_step(seconds):
 def test_a_frozen_engine_is_replaced_and_its_client_told(tiny_model):
     with ModelPod(tiny_model, args=QUICK) as pod, ThreadPoolExecutor() as pool:
         expected = pod.wait_ready().complete("hello")
-        pod.child("engine").suspend()
+        (frozen := pod.child("engine")).suspend()
         assert pool.submit(pod.post, prompt="hello").result(120).status_code >= 500
+        assert pod.get("/health").status_code == 503 or pod.child("engine") != frozen
         pod.wait_status(lambda status: status.counters.engine_restarts == 1, "a new engine")
         assert pod.wait_ready().complete("hello") == expected
         assert "was frozen for 1 s" in pod.log

@@ -12,7 +12,7 @@ import pytest
 import requests
 
 from pdserve_runtime.server import bodies
-from tests.support.pods import HOST, ModelPod, Router, events
+from tests.support.pods import HOST, ModelPod, Router, counted, events
 from tests.support.waiting import wait_for
 
 CAPACITY = 4
@@ -130,7 +130,8 @@ def test_a_flood_of_huge_prompts_stays_under_the_cap_and_others_are_served(serve
         calls = [pool.submit(send, router, huge) for _ in range(40)]
         while not all(call.done() for call in calls):
             assert router.get("/livez").ok and decode.get("/readyz").ok
-            assert decode.complete("hello") == expected
+            chunks = events(decode.post(prompt="hello", temperature=0, max_tokens=24, stream=True))
+            assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected["text"]
     assert {call.result().status_code for call in calls} <= {400, 429}
     assert router.complete("hello") == expected
 
@@ -163,3 +164,20 @@ def test_a_slow_reader_stalls_nobody_and_is_dropped_in_the_end(tiny_model, keep)
     with socket.create_connection((HOST, strict.port), 60) as sock:
         sock.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: r\r\nContent-Length: 9\r\n\r\n{")
         assert b" 408 " in sock.recv(100)
+    with socket.create_connection((HOST, strict.port), 60) as sock:
+        sock.sendall(b"POST /v1/comp")
+        assert sock.recv(100) == b""
+
+
+def test_unsent_output_is_bounded(tiny_model, keep):
+    pod = keep(ModelPod(tiny_model, max_sequences=65, args=["--backlog-mib=2"])).wait_ready()
+    response = pod.post(**LONG, n=64, logprobs=20)
+    assert response.status_code == 400 and "fewer logprobs" in response.text
+    assert pod.post(**LONG, n=64).ok and pod.post(**LONG, logprobs=20).ok
+
+    before = pod.status()
+    with unread_stream(pod):
+        wait_for(lambda: counted(pod, before).generated_tokens, "the stream to begin")
+        pod.wait_idle()
+        assert counted(pod, before).generated_tokens < 64 * LONG["max_tokens"]
+        assert pod.post(**LONG).ok

@@ -43,6 +43,7 @@ def test_without_the_key_only_probes_answer(served, given):
         assert response.status_code == 401
         assert response.json()["error"]["code"] == "invalid_api_key"
     assert call(served[0], "GET", "/readyz", given).ok
+    assert call(served[0], "POST", "/readyz", given).status_code == 401
 
 
 def test_each_key_in_the_secret_works(served):
@@ -117,6 +118,7 @@ def test_no_prompt_token_key_or_lease_reaches_a_log_or_a_metric(served):
         "{{ ''.__class__.__mro__[1].__subclasses__() }}",
         "{{ messages.clear() }}",
         "{% include target %}",
+        "{% for _ in range(99999) %}{{ target * 99999 }}{% endfor %}",
     ],
 )
 def test_a_chat_template_cannot_leave_its_sandbox(tmp_path, template):

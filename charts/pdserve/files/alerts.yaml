@@ -4,7 +4,11 @@ groups:
       - alert: PDDeploymentNotReady
         expr: >-
           max by (namespace, pd) (pdserve_deployment_condition{type="Ready"}) == 0
-          unless on (namespace, pd) pdserve_deployment_info{reason=~"Starting|ScaledToZero"}
+          unless on (namespace, pd) pdserve_deployment_info{reason="ScaledToZero"}
+          unless on (namespace, pd) (
+            pdserve_deployment_info{reason="Starting"} unless on (namespace, pd)
+            max_over_time(pdserve_deployment_condition{type="Ready"}[1d]) == 1
+          )
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -60,6 +64,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The engine of {{ $labels.pod }} keeps dying"
+      - alert: PDPodNotScraped
+        expr: >-
+          max by (namespace, pd, role) (up{pd!=""}) == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "No {{ $labels.role }} pod of {{ $labels.pd }} answers; check networkPolicy.scrapers"
       - alert: PDOperatorAbsent
         expr: >-
           (max(pdserve_operator_leader) or vector(0)) == 0

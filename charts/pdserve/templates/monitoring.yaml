@@ -64,8 +64,8 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: {{ .Release.Name }}-dashboard
-  {{- include "pdserve.monitoringMetadata" . | nindent 2 }}
-    grafana_dashboard: "1"
+  {{- $metadata := include "pdserve.monitoringMetadata" . | fromYaml }}
+  {{- merge $metadata (dict "labels" (dict "grafana_dashboard" "1")) | toYaml | nindent 2 }}
 data:
   pdserve.json: {{ include "pdserve.dashboard" . | fromYaml | toJson | quote }}
 {{- end }}

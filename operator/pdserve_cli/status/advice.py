@@ -60,6 +60,9 @@ ADVICE = {
     "NixlRegistrationFailed": "Raise the limit on locked memory and check the RDMA device, or use"
     " `transfer.backend: zmq`.",
     "CacheOwnerDied": "The container restarts by itself. " + _PREVIOUS,
+    "ProcessStuck": "It hangs in the kernel. Check the node's GPU driver and network mounts.",
+    "NodeLost": "Check the node with `kubectl get nodes`. Kubernetes replaces its pods after five"
+    " minutes, or at once if you delete them.",
     "EngineCrashed": "Three starts in a row failed. " + _PREVIOUS,
     "SupervisorCrashed": "This is a bug in pdserve. " + _PREVIOUS,
     "ContainerExited": "The container restarts by itself. " + _PREVIOUS,

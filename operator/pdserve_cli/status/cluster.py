@@ -10,6 +10,11 @@ from typing import Any
 
 import urllib3
 from kubernetes import client, config
+from kubernetes.config.kube_config import (
+    KUBE_CONFIG_DEFAULT_LOCATION,
+    KubeConfigLoader,
+    KubeConfigMerger,
+)
 from kubernetes.stream import portforward
 
 from pdserve_operator.api.names import DEPLOYMENT_LABEL, FETCH_CONTAINER, KIND
@@ -22,15 +27,17 @@ _TUNNELS = 16
 
 
 class Cluster:
-    def __init__(self, context: str | None) -> None:
+    def __init__(self, kubeconfig: str | None, context: str | None) -> None:
         self._settings = client.Configuration()
         try:
-            config.load_kube_config(context=context, client_configuration=self._settings)  # type: ignore[no-untyped-call]
-            contexts, current = config.list_kube_config_contexts()  # type: ignore[no-untyped-call]
+            merged = KubeConfigMerger(kubeconfig or KUBE_CONFIG_DEFAULT_LOCATION)
+            if merged.config is None:
+                raise config.ConfigException("no kubeconfig was found")
+            loader = KubeConfigLoader(merged.config, context, config_base_path=None)
+            loader.load_and_set(self._settings)
         except config.ConfigException as error:
             raise ApiError(None, f"no credentials for a cluster: {error}") from error
-        chosen = next((one for one in contexts if one["name"] == context), current)
-        self.namespace: str = chosen["context"].get("namespace", "default")
+        self.namespace: str = loader.current_context["context"].get("namespace", "default")
         self._settings.retries = 0
         self._api = client.ApiClient(self._settings)
 
@@ -103,7 +110,7 @@ class Cluster:
         )
         try:
             answer = self._api.call_api(*request, _request_timeout=_SECONDS)
-            body = answer.read()  # type: ignore[no-untyped-call]
+            body = answer.read()
         except (urllib3.exceptions.HTTPError, client.ApiException) as error:
             raise ApiError(None, f"cannot reach {self._settings.host}: {error}") from error
         if answer.status != 200:

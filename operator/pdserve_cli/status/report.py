@@ -111,7 +111,7 @@ def pod_report(pod: Object, heard: PodStatus | str | None, download: str | None)
             if gate
         },
         cache=live and _cache(live),
-        problem=failure and _problem(failure, name_of(pod)),
+        problem=failure and _problem(failure, f"{name_of(pod)} -n {pod['metadata']['namespace']}"),
         not_asked=heard if isinstance(heard, str) else None,
     )
 

@@ -53,9 +53,7 @@ def _overlay(ours: Object, theirs: Object, path: str) -> Object:
             )
 
     merged = containers[main["name"]]
-    for probe in ("readinessProbe", "livenessProbe"):
-        # Timings may be tuned, but not what is asked.
-        merged[probe] = merged.get(probe, main[probe]) | {"httpGet": main[probe]["httpGet"]}
+    _keep_probes(main, merged)
     if gates := ours.get("readinessGates"):
         added = [gate for gate in pod.get("readinessGates", []) if gate not in gates]
         pod["readinessGates"] = gates + added
@@ -65,12 +63,22 @@ def _overlay(ours: Object, theirs: Object, path: str) -> Object:
     return pod
 
 
+def _keep_probes(ours: Object, merged: Object) -> None:
+    """Timings may be tuned, but not what is asked."""
+    for probe in ("readinessProbe", "livenessProbe"):
+        if probe in ours:
+            merged[probe] = (merged.get(probe) or ours[probe]) | {"httpGet": ours[probe]["httpGet"]}
+
+
 def _check_sidecar(ours: Object, pod: Object, path: str) -> None:
     """A supervisor in a container of its own must still see the engine, and no other."""
-    kept = {container["name"] for container in pod.get("initContainers", [])}
-    for name in (container["name"] for container in ours["initContainers"]):
-        if name not in kept:
+    kept = {container["name"]: container for container in pod.get("initContainers", [])}
+    for container in ours["initContainers"]:
+        if (name := container["name"]) not in kept:
             raise TemplateError(f"{path}.initContainers: cannot remove the container {name!r}")
+        _keep_probes(container, kept[name])
+        if "restartPolicy" in container:
+            kept[name]["restartPolicy"] = container["restartPolicy"]
     if pod.get("shareProcessNamespace") is not True:
         raise TemplateError(f"{path}.shareProcessNamespace: the supervisor needs it")
     if pod.get("hostIPC"):

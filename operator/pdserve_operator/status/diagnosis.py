@@ -70,11 +70,20 @@ def pod_failure(pod: Object) -> Finding | None:
         if f"Insufficient {GPU_RESOURCE}" in verdict:
             return Finding("InsufficientGPU", f"no node has a free {GPU_RESOURCE}: {verdict}")
         return Finding("Unschedulable", verdict)
+    if _has_stale_status(pod):
+        return Finding("NodeLost", "its node has stopped reporting")
     gate = condition_of(pod, TRANSFER_GATE)
     if gate.get("reason") in TRANSFER_FAILURES:
         return Finding(gate["reason"], gate["message"])
     found = (_container_failure(pod, c) for c in _containers(pod) if not c.get("ready"))
     return _with_supervisors_cause(pod, next(filter(None, found), None))
+
+
+def _has_stale_status(pod: Object) -> bool:
+    """The node controller makes it unready, and changes nothing else. A kubelet gives a reason."""
+    ready, containers = condition_of(pod, "Ready"), condition_of(pod, "ContainersReady")
+    by_controller = ready.get("status") == "False" and ready.get("reason") in (None, "NodeNotReady")
+    return by_controller and containers.get("status") == "True"
 
 
 def _with_supervisors_cause(pod: Object, found: Finding | None) -> Finding | None:

@@ -5,6 +5,7 @@ from pdserve_runtime.contract.base import Message
 FASTDEPLOY_MODULE = "fastdeploy.entrypoints.openai.api_server"
 FASTDEPLOY_BLOCK_SIZE = 64
 FETCH_COMMAND = ("python", "-m", "pdserve_runtime.sidecar.fetch")
+DISPATCH_FIELD = "disaggregate_info"
 DRAIN_ROUTE = "/drain"  # POST from inside the pod; answers once no request is left
 ENGINE_EXITED = "EngineExited"  # a cause to which only the kubelet can add the exit code
 

@@ -19,7 +19,7 @@ def require_api_key(app: web.Application) -> None:
 
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path not in ("/livez", "/readyz", "/health"):
+        if request.method == "POST" or request.path not in ("/livez", "/readyz", "/health"):
             scheme, _, key = request.headers.get("Authorization", "").partition(" ")
             if scheme.lower() != "bearer" or _digest(key.strip()) not in accepted:
                 message = "send a valid key, as `Authorization: Bearer KEY`"

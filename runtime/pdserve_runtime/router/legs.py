@@ -8,18 +8,18 @@ import aiohttp
 import msgspec
 
 from pdserve_runtime.router.pods import Pod
+from pdserve_runtime.server import refusals
 from pdserve_runtime.server.errors import ApiError
 
 # An answer that is not streamed is silent until it is whole.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=1800)
-_REFUSAL_CODES = ("draining", "not_ready", "wrong_pod")
 
 Json = dict[str, Any]
 
 
 class LegError(Exception):
     def __init__(self, error: ApiError) -> None:
-        super().__init__(str(error))
+        super().__init__(error.for_log)
         self.error = error
 
 
@@ -53,7 +53,9 @@ def pod_error(status: int, body: bytes) -> ApiError:
         problem = msgspec.json.decode(body, type=_ErrorBody).error
     except (msgspec.DecodeError, UnicodeDecodeError):
         problem = _Problem(f"a model pod answered {status}")
-    return ApiError(status, problem.message, code=problem.code)
+    known = problem.code in refusals.CODES
+    summary = problem.message if known else "the pod reported an error"  # it may quote a prompt
+    return ApiError(status, problem.message, code=problem.code, for_log=f"{summary} ({status})")
 
 
 @asynccontextmanager
@@ -78,7 +80,7 @@ async def post(
                 raise BusyError(pod_error(answer.status, await answer.read()))
             if answer.status >= 500:
                 error = pod_error(answer.status, await answer.read())
-                raise RefusedError(error) if error.code in _REFUSAL_CODES else LostError(error)
+                raise RefusedError(error) if error.code in refusals.CODES else LostError(error)
             yield answer
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
         raise RefusedError(_broken(error)) from error

@@ -11,6 +11,7 @@ import uvloop
 from pdserve_runtime import logs
 from pdserve_runtime.contract import RouterConfig, StaticDiscovery
 from pdserve_runtime.errors import FatalError
+from pdserve_runtime.process import cancel_on_signals, read_config
 from pdserve_runtime.router.api_keys import require_api_key
 from pdserve_runtime.router.drain import Drain
 from pdserve_runtime.router.leases import Releases
@@ -20,7 +21,7 @@ from pdserve_runtime.router.pods import Pods
 from pdserve_runtime.router.relay import Relay
 from pdserve_runtime.router.routes import admin_routes, client_routes
 from pdserve_runtime.server.bodies import default_budget
-from pdserve_runtime.server.service import cancel_on_signals, listen, read_config
+from pdserve_runtime.server.service import listen
 
 
 async def serve() -> None:

@@ -4,19 +4,24 @@ Decode only waits for that push, and would wait for ever. So whatever fails pref
 """
 
 import asyncio
+import logging
 import uuid
 
 from aiohttp import web
 
 from pdserve_runtime.contract import PushAddress
+from pdserve_runtime.contract.fastdeploy import DISPATCH_FIELD
 from pdserve_runtime.router.legs import Json, LegError, LostError
 from pdserve_runtime.router.pairing import Route
 from pdserve_runtime.router.plain_events import PlainEvents, given_back
 from pdserve_runtime.router.pods import Pod
 from pdserve_runtime.router.trip import Trip
 from pdserve_runtime.server.errors import ApiError
+from pdserve_runtime.server.service import EVENT_STREAM
 
-FIELDS = ("disaggregate_info", "request_id")
+FIELDS = (DISPATCH_FIELD, "request_id", "metadata")  # the last can set any internal field
+
+log = logging.getLogger(__name__)
 
 
 class PushDispatch:
@@ -37,6 +42,7 @@ class PushDispatch:
             self._prefill_failed = False
             trip.count("prefill_retries", f"trying prefill pod {pod.address}")
         body = trip.body | _dispatch_fields(pod, route.decode)
+        log.info("FastDeploy knows it as %s", body["request_id"])
         prefill = asyncio.create_task(self._prefill(pod, pod.incarnation, body))
         decode = asyncio.create_task(self._decode(route.decode, route.decode.incarnation, body))
         try:
@@ -67,7 +73,7 @@ class PushDispatch:
             if answer.status != 200:
                 return await self._trip.reply.whole(answer)
             data = await answer.read()
-        if answer.content_type == "text/event-stream":
+        if answer.content_type == EVENT_STREAM:
             events = PlainEvents()
             events.take(data)
             if not events.complete:
@@ -80,7 +86,7 @@ class PushDispatch:
         reply, events = self._trip.reply, PlainEvents()
         try:
             async with self._trip.post(pod, incarnation, body) as answer:
-                streams = answer.content_type == "text/event-stream"
+                streams = answer.content_type == EVENT_STREAM
                 if not streams and (error := given_back(await answer.read())):
                     raise LostError(error)
                 return await reply.relay(answer, events)
@@ -101,7 +107,7 @@ def _dispatch_fields(prefill: Pod, decode: Pod) -> Json:
         "model": decode.served_name,
         # New for each attempt, so that what is left of the last cannot be taken for this one.
         "request_id": str(uuid.uuid4()),
-        "disaggregate_info": {
+        DISPATCH_FIELD: {
             "prefill_ip": source.host,
             "decode_ip": target.host,
             "prefill_connector_port": str(source.connector_port),

@@ -61,7 +61,7 @@ class Relay:
             if error.status == 429 and not trip.reply.begun:
                 self.counters["rejections"] += 1
             else:
-                trip.count("failures", f"failed: {error}")
+                trip.count("failures", f"failed: {error.for_log}")
             return await trip.reply.fail(error)
         finally:
             for dispatch in dispatches.values():

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from pdserve_runtime.router.legs import LostError
 from pdserve_runtime.server.errors import ApiError
-from pdserve_runtime.server.service import END_OF_STREAM, EVENT_STREAM_HEADERS, event
+from pdserve_runtime.server.service import END_OF_STREAM, EVENT_STREAM, EVENT_STREAM_HEADERS, event
 
 _KEPT = ("Content-Type", "Retry-After")
 
@@ -34,7 +34,7 @@ class Reply:
         return web.Response(status=answer.status, body=await answer.read(), headers=headers)
 
     async def relay(self, answer: aiohttp.ClientResponse, reader: Events) -> web.StreamResponse:
-        if answer.content_type != EVENT_STREAM_HEADERS["Content-Type"]:
+        if answer.content_type != EVENT_STREAM:
             return await self.whole(answer)
         stream = self._stream
         while data := await answer.content.readany():

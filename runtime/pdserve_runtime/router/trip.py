@@ -17,7 +17,7 @@ from pdserve_runtime.router.pairing import Route
 from pdserve_runtime.router.pods import Pod
 from pdserve_runtime.router.prefixes import prefix_hashes
 from pdserve_runtime.router.reply import Reply
-from pdserve_runtime.server.service import INCARNATION_HEADER
+from pdserve_runtime.server.refusals import INCARNATION_HEADER
 from pdserve_runtime.server.tracing import ID_HEADER
 
 log = logging.getLogger(__name__)

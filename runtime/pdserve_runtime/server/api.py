@@ -11,16 +11,17 @@ from aiohttp import web
 
 from pdserve_runtime.server import resume
 from pdserve_runtime.server.admission import Admission
+from pdserve_runtime.server.backlog import Backlog
 from pdserve_runtime.server.bodies import json_body
 from pdserve_runtime.server.choices import run_choices
 from pdserve_runtime.server.engine_link import EngineLink
 from pdserve_runtime.server.errors import ApiError
 from pdserve_runtime.server.handoff import LEASES_ROUTE, read_handoff
 from pdserve_runtime.server.job import AnyRequest, Job, Served, make_job, resume_job
+from pdserve_runtime.server.refusals import check_incarnation, not_ready
 from pdserve_runtime.server.requests import ChatRequest, CompletionRequest, parse_request
 from pdserve_runtime.server.responses import Answer
 from pdserve_runtime.server.service import (
-    INCARNATION_HEADER,
     models_route,
     unknown_model,
 )
@@ -29,8 +30,10 @@ from pdserve_runtime.server.timings import Timings
 
 
 class Api:
-    def __init__(self, served_name: str, capacity: int, timings: Timings) -> None:
-        self._admission = Admission(capacity)
+    def __init__(
+        self, served_name: str, capacity: int, backlog_bytes: int, timings: Timings
+    ) -> None:
+        self._admission, self._backlog = Admission(capacity), Backlog(backlog_bytes)
         self._name, self._timings = served_name, timings
         self.incarnation = ""
         self._tokenizing = ThreadPoolExecutor(2, "tokenize")  # few, to bound its memory
@@ -58,12 +61,11 @@ class Api:
     async def _complete(self, kind: type[AnyRequest], http: web.Request) -> web.StreamResponse:
         arrived = time.monotonic()
         body = json_body(http)
-        if http.headers.get(INCARNATION_HEADER, self.incarnation) != self.incarnation:
-            raise ApiError(503, "another pod has this address now", code="wrong_pod")
+        check_incarnation(http, self.incarnation)
         if body.get("model") not in (None, "", self._name):
             raise unknown_model(body["model"], [self._name])
         if self._backend is None:
-            raise ApiError(503, "this pod is not ready; see its /status", code="not_ready")
+            raise not_ready()
         served, link = self._backend
         handoff = read_handoff(body)
 
@@ -87,10 +89,11 @@ class Api:
         self, http: web.Request, job: Job, served: Served, link: EngineLink, arrived: float
     ) -> web.StreamResponse:
         answer = Answer(job, served.tokenizer)
-        deltas = self._timings.timed(run_choices(job, link, served.tokenizer), arrived)
-        async with aclosing(deltas):
-            if job.request.stream:
-                return await stream(http, job, answer, deltas)
-            async for delta in deltas:
-                answer.collect(delta)
+        with self._backlog.account() as hold:
+            choices = run_choices(job, link, served.tokenizer, hold)
+            async with aclosing(self._timings.timed(choices, arrived)) as deltas:
+                if job.request.stream:
+                    return await stream(http, job, answer, deltas)
+                async for delta in deltas:
+                    answer.collect(delta)
         return web.json_response(body=msgspec.json.encode(answer.whole()))

@@ -94,7 +94,7 @@ async def _receive(request: web.Request, hold: Callable[[int], None], seconds: f
     try:
         async with asyncio.timeout(seconds):
             while size <= MAX_BYTES:
-                hold(_COPIES * size)
+                hold(_COPIES * len(body))  # not the declared size, which costs a client nothing
                 if not (data := await request.content.readany()):
                     return body
                 body += data

@@ -1,7 +1,7 @@
 """Runs every choice of a job, and merges their text into one stream."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from time import monotonic
@@ -18,6 +18,7 @@ from pdserve_runtime.server.tokenizer import ModelTokenizer
 from pdserve_runtime.transfer.wire import Ticket
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that choice 1 of one seed is not choice 0 of the next
+_DELTA_BYTES, _LOGPROB_BYTES = 500, 120  # as Python objects
 _REPLAYED_AT_ONCE = 256  # tokens; more would stall other streams
 
 
@@ -30,9 +31,14 @@ class Delta:
     ticket: Ticket | None = None
     time: float = field(default_factory=monotonic)  # not when a slow reader gets to it
 
+    @property
+    def logprob_bytes(self) -> int:
+        logprobs = sum(1 + len(t.alternatives) for t in self.tokens if t.logprob is not None)
+        return _LOGPROB_BYTES * logprobs
+
 
 async def run_choices(
-    job: Job, link: EngineLink, tokenizer: ModelTokenizer
+    job: Job, link: EngineLink, tokenizer: ModelTokenizer, hold: Callable[[int], None]
 ) -> AsyncGenerator[Delta]:
     queue: asyncio.Queue[Delta | Exception] = asyncio.Queue()
     prefilled = [asyncio.Event() for _ in job.prompts]
@@ -49,6 +55,7 @@ async def run_choices(
             async with aclosing(_one_choice(job, index, handoff, link, tokenizer)) as deltas:
                 async for delta in deltas:
                     prefilled[prompt].set()
+                    hold(_DELTA_BYTES + delta.logprob_bytes)
                     queue.put_nowait(delta)
         except Exception as error:
             queue.put_nowait(error)
@@ -61,6 +68,8 @@ async def run_choices(
             if isinstance(item, Exception):
                 raise item
             unfinished -= item.finish is not None
+            # An answer that is not streamed keeps its logprobs to the end. Its text is small.
+            hold(-_DELTA_BYTES - job.request.stream * item.logprob_bytes)
             yield item
     finally:
         for task in tasks:

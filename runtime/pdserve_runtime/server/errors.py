@@ -8,10 +8,17 @@ from aiohttp.typedefs import Handler
 
 class ApiError(Exception):
     def __init__(
-        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        for_log: str = "",
     ) -> None:
         super().__init__(message)
         self.status, self._param, self.code = status, param, code
+        self.for_log = for_log or message
 
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"

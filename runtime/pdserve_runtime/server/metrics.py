@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, disable_created_metrics
-from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.aiohttp import make_aiohttp_handler
 from prometheus_client.registry import Collector
 
 # From one token on a GPU to a long prompt on a CPU.
@@ -31,9 +31,4 @@ def metrics_route(
 ) -> web.RouteDef:
     """`read` gives what is kept elsewhere, so that nothing is counted twice."""
     registry.register(_AtScrape(read))
-
-    async def metrics(_: web.Request) -> web.Response:
-        headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        return web.Response(body=generate_latest(registry), headers=headers)
-
-    return web.get("/metrics", metrics)
+    return web.get("/metrics", make_aiohttp_handler(registry))

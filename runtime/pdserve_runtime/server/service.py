@@ -1,58 +1,29 @@
 """What the supervisor and the router share as HTTP processes."""
 
 import asyncio
-import os
-import signal
 import socket
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import TypeVar
 
 import msgspec
 from aiohttp import web
-from pydantic import BaseModel, ValidationError
 
-from pdserve_runtime.contract import CONFIG_ENV, Listener
+from pdserve_runtime.contract import Listener
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.server.bodies import read_bodies
 from pdserve_runtime.server.errors import ApiError, openai_errors
+from pdserve_runtime.server.idle import IdleConnections
 from pdserve_runtime.server.tracing import trace
 
+EVENT_STREAM = "text/event-stream"
 EVENT_STREAM_HEADERS = {
-    "Content-Type": "text/event-stream",
+    "Content-Type": EVENT_STREAM,
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
 END_OF_STREAM = b"data: [DONE]\n\n"
-# Optional. Names the pod that a request is meant for, since an address can pass to another.
-INCARNATION_HEADER = "X-Pdserve-Incarnation"
-
-Config = TypeVar("Config", bound=BaseModel)
-
-
-def read_config(kind: type[Config]) -> Config:
-    try:
-        return kind.model_validate_json(os.environ.get(CONFIG_ENV, ""))
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, [CONFIG_ENV, *first["loc"]]))
-        raise FatalError("InvalidConfig", f"{where}: {first['msg']}") from error
-
-
-def cancel_on_signals(first: Callable[[], None] = lambda: None) -> None:
-    """SIGTERM or SIGINT cancels the calling task, once, so that its clean-up is not cut short."""
-    task = asyncio.current_task()
-    assert task is not None
-
-    def stop() -> None:
-        if not task.cancelling():
-            first()
-            task.cancel()
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
 
 
 @asynccontextmanager
@@ -63,7 +34,8 @@ async def listen(
     *extensions: Callable[[web.Application], None],
     body_budget: int = 0,
 ) -> AsyncIterator[web.AppRunner]:
-    app = web.Application(middlewares=[trace, openai_errors])
+    idle = IdleConnections()
+    app = web.Application(middlewares=[idle.note, trace, openai_errors])
     app.add_routes(routes)
     for extend in extensions:
         extend(app)
@@ -72,6 +44,7 @@ async def listen(
     # Cancelling the handler of a client that left is what frees its blocks.
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
     await runner.setup()
+    closing = asyncio.create_task(idle.close_after(config.client_timeout_seconds, runner))
     try:
         try:
             await web.TCPSite(runner, config.host or None, port, backlog=1024).start()
@@ -79,6 +52,7 @@ async def listen(
             raise FatalError("PortInUse", f"cannot listen on port {port}: {error}") from error
         yield runner
     finally:
+        closing.cancel()
         await runner.cleanup()
 
 

@@ -1,5 +1,6 @@
 """The model's own tokenizer and chat template."""
 
+import io
 import json
 import re
 from datetime import datetime
@@ -13,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer, decoders
 
 from pdserve_runtime.checkpoint.files import invalid, read_json
+from pdserve_runtime.server.bodies import MAX_BYTES
 from pdserve_runtime.server.errors import ApiError
 
 _SLICE_CHARS = 1 << 15
@@ -73,10 +75,16 @@ class ModelTokenizer:
     def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self._template is None:
             raise ApiError(400, "this model has no chat template; use /v1/completions")
+        text = io.StringIO()
         try:
-            return self._template.render(self._named_tokens | variables | {"messages": messages})
+            # In pieces, since a template may repeat a client's variable for each message.
+            given = variables | self._named_tokens | {"messages": messages}
+            for piece in self._template.generate(given):
+                if text.tell() + text.write(piece) > MAX_BYTES:
+                    raise ValueError(f"the prompt would have over {MAX_BYTES} characters")
         except Exception as error:  # a template can fail in any way that Python can
             raise ApiError(400, f"the chat template refused: {error}", param="messages") from error
+        return text.getvalue()
 
     def _find_end_tokens(self, folder: Path) -> tuple[int, ...]:
         found = [self.inner.token_to_id(self._named_tokens.get("eos_token", ""))]

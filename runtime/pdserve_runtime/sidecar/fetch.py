@@ -9,7 +9,7 @@ from pdserve_runtime import logs
 from pdserve_runtime.checkpoint.hub import fetch_repository
 from pdserve_runtime.contract import PodConfig
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.server.service import cancel_on_signals, read_config
+from pdserve_runtime.process import cancel_on_signals, read_config
 from pdserve_runtime.supervisor.ending import run_and_exit
 
 

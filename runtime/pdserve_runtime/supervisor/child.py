@@ -16,6 +16,7 @@ from pdserve_runtime.options import Options
 from pdserve_runtime.supervisor.watchdog import Watchdog
 
 _EXIT_SECONDS = 5
+_KILL_SECONDS = 120  # freeing a GPU's memory can take long
 
 
 class Child(Generic[Incoming]):
@@ -30,6 +31,7 @@ class Child(Generic[Incoming]):
         self._ending = f"{await self._watchdog.verdict()}, and was killed"
         with suppress(ProcessLookupError):
             self.process.kill()
+        self.channel.abort()  # one that is stuck in the kernel outlives even SIGKILL
 
     async def messages(self) -> AsyncIterator[Incoming]:
         """Ends when the child does. A fatal cause that it reports is raised here."""
@@ -52,7 +54,11 @@ class Child(Generic[Incoming]):
         except TimeoutError:
             with suppress(ProcessLookupError):
                 self.process.kill()
-        code = await self.process.wait()
+        try:
+            code = await asyncio.wait_for(self.process.wait(), _KILL_SECONDS)
+        except TimeoutError:
+            message = f"process {self.process.pid} still runs {_KILL_SECONDS} s after SIGKILL"
+            raise FatalError("ProcessStuck", message) from None
         if self._ending:
             return self._ending
         if code == -signal.SIGKILL:

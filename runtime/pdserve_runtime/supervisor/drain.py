@@ -7,8 +7,8 @@ import signal
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from pdserve_runtime.server.errors import ApiError
-from pdserve_runtime.server.service import cancel_on_signals
+from pdserve_runtime.process import cancel_on_signals
+from pdserve_runtime.server.refusals import draining
 from pdserve_runtime.supervisor.state import PodState
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ def counted(state: PodState, routes: list[web.RouteDef]) -> list[web.RouteDef]:
     def count(handler: Handler) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
             if state.draining:
-                raise ApiError(503, "this pod is draining", code="draining")
+                raise draining()
             with state.busy():
                 response = await handler(request)
                 if not response.prepared:  # or the pod might end with it unsent

@@ -10,8 +10,9 @@ from pdserve_runtime import logs
 from pdserve_runtime.contract import PodConfig
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.options import parse_options
+from pdserve_runtime.process import read_config
 from pdserve_runtime.server.metrics import metrics_route, new_registry
-from pdserve_runtime.server.service import listen, read_config
+from pdserve_runtime.server.service import listen
 from pdserve_runtime.supervisor.drain import drain_on_sigterm
 from pdserve_runtime.supervisor.ending import run_and_exit
 from pdserve_runtime.supervisor.engine import Engine

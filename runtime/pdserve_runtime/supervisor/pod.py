@@ -44,7 +44,9 @@ class Pod:
         self.state = BuiltinState(config)
         self._timings = Timings(registry, config.model.served_name)
         self.state.capacity = capacity = config.max_sequences + options.max_waiting
-        self._api = Api(config.model.served_name, capacity, self._timings)
+        self._api = Api(
+            config.model.served_name, capacity, options.backlog_mib << 20, self._timings
+        )
         self._canary = CanaryLink()
 
     def routes(self) -> list[web.RouteDef]:

@@ -43,5 +43,5 @@ class Watchdog:
         try:
             fields = self._stat.read_text().rpartition(")")[2].split()
         except OSError:
-            return "X", 0
+            return "R", 0  # no evidence against it
         return fields[0], int(fields[11]) + int(fields[12])

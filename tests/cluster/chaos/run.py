@@ -48,9 +48,9 @@ def run(space, models, names, seed):
                 next(fault, None)
                 arena.wait_whole()
                 result.recovery_seconds[name].append(seconds := time.monotonic() - began)
+                clients.router_faults += clients.router_faults % 2
                 clients.wait_for_more(_ANSWERS_AFTER_A_FAULT)
                 with clients.paused():
-                    clients.router_faults += clients.router_faults % 2
                     began = time.monotonic()
                     arena.wait_blocks_free()
                     result.freeing_seconds.append(time.monotonic() - began)

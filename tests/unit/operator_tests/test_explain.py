@@ -18,7 +18,7 @@ def explain(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPE))
 
     def run(example, *flags, folder=(f"--model-folder={tmp_path}",)):
-        file = str(REPO / f"examples/{example}.yaml")
+        file = str(REPO / "examples" / f"{example}.yaml")
         return CliRunner().invoke(app, ["render", "--explain", file, *folder, *flags])
 
     return run
@@ -38,7 +38,7 @@ def test_it_shows_each_gpu_with_and_without_fp8(explain):
 @pytest.mark.parametrize(
     ("example", "flags", "complaint"),
     [
-        ("one-gpu", ["--gpu-memory=16Gi"], "CacheTooSmall: one sequence of 16384 tokens"),
+        ("one-gpu", ["--gpu-memory=16Gi"], "does not fit"),
         ("one-gpu", ["--gpu-memory=80GB"], "must be a size such as 80Gi"),
         ("fastdeploy-ernie", [], "sizes its own cache"),
     ],
@@ -46,6 +46,15 @@ def test_it_shows_each_gpu_with_and_without_fp8(explain):
 def test_what_it_cannot_explain_is_an_error(explain, example, flags, complaint):
     result = explain(example, *flags)
     assert result.exit_code == 1 and complaint in result.stderr
+
+
+def test_it_shows_when_only_fp8_would_fit(explain, tmp_path):
+    text = (REPO / "examples/one-gpu.yaml").read_text().replace("block_wise_fp8", "auto")
+    (tmp_path / "auto.yaml").write_text(text)
+    result = explain(tmp_path / "auto", "--gpu-memory=25Gi")
+    asked, fp8 = (line.split() for line in result.stdout.splitlines()[2:4])
+    assert (result.exit_code, asked[-1], fp8[-1]) == (1, "-", "1")
+    assert "CacheTooSmall: one sequence of 16384 tokens" in result.stdout
 
 
 def test_weights_on_a_volume_need_a_folder_here(explain):

@@ -204,3 +204,10 @@ def test_old_prefill_stays_as_long_as_old_decode_though_the_spec_wants_none(read
     new = pod_set("decode", "new", pod(ready=ready))
     replicas = next_replicas(target(decodes_alone=True, prefill=0), new)
     assert replicas["old-prefill"] == replicas["old-decode"] == int(not ready)
+
+
+def test_a_pod_template_cannot_strip_the_sidecar():
+    stripped = {"name": "supervisor", "livenessProbe": None, "restartPolicy": None}
+    decode = {"podTemplate": {"spec": {"initContainers": [stripped]}}}
+    before, after = (pod_template(**FASTDEPLOY | edit)["spec"] for edit in ({}, {"decode": decode}))
+    assert after["initContainers"] == before["initContainers"]

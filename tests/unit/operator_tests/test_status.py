@@ -4,7 +4,7 @@ import pytest
 
 from pdserve_operator.api.names import POD_ROLES
 from pdserve_operator.fleet import PodSet, is_recovering, pod_sets
-from pdserve_operator.status import Finding, Target, build_status
+from pdserve_operator.status import Finding, Target, build_status, pod_failure
 from tests.unit.operator_tests.builders import pod
 
 PARENT = {"metadata": {"name": "chat", "namespace": "team", "generation": 3}}
@@ -179,3 +179,10 @@ def test_an_eviction_is_reported_until_a_new_pod_is_ready(replaced, reason):
     status = status_of(decode=PodSet(replica_set("decode"), [successor], [evicted]))
     assert status.reason == reason
     assert replaced or "Evicted: low on ephemeral-storage" in status.message
+
+
+def test_a_pod_whose_node_is_lost_says_so():
+    stale = pod(conditions=[{"type": "ContainersReady", "status": "True"}])
+    assert pod_failure(stale).reason == "NodeLost"
+    stale["status"]["conditions"][0]["reason"] = "ReadinessGatesNotReady"
+    assert pod_failure(stale) is None
