@@ -25,7 +25,7 @@ def update() -> None:
         resolved.write_text(paths.CONSTRAINTS.read_text().replace("torch<=", "torch=="))
         command: commands.Command = [
             *(virtualenv.UV, "pip", "compile", "pyproject.toml", "-", "--python-version", "3.11"),
-            *("--extra", "cpu", "--extra", "nixl", "--extra", "dev", "--extra", "bench"),
+            *(f"--extra={name}" for name in ("cpu", "nixl", "dev", "bench", "plots")),
             *("--group", "hack", "--no-header", "--no-annotate", "--output-file", resolved),
         ]
         pins = commands.output(

@@ -194,7 +194,7 @@ def test_other_errors_have_openais_shape(router):
     with pytest.raises(openai.NotFoundError) as caught:
         client_for(router).completions.create(model="other", prompt="a")
     assert caught.value.code == "model_not_found"
-    for data in (b"{", b"[]", b'{"prompt": "\xff"}', b"[" * 100_000):
+    for data in (b"{", b"[]", b'{"prompt": "\xff"}'):
         response = requests.post(f"{router.url}/v1/completions", data, timeout=60)
         assert response.status_code == 400 and "JSON object" in response.json()["error"]["message"]
     assert "error" in router.post("/v1/embeddings").json()

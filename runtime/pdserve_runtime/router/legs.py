@@ -53,7 +53,7 @@ def pod_error(status: int, body: bytes) -> ApiError:
         problem = msgspec.json.decode(body, type=_ErrorBody).error
     except (msgspec.DecodeError, UnicodeDecodeError):
         problem = _Problem(f"a model pod answered {status}")
-    known = problem.code in refusals.CODES
+    known = problem.code in (*refusals.CODES, "cannot_resume")
     summary = problem.message if known else "the pod reported an error"  # it may quote a prompt
     return ApiError(status, problem.message, code=problem.code, for_log=f"{summary} ({status})")
 

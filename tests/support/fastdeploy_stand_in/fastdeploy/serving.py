@@ -65,6 +65,9 @@ class Api(BaseHTTPRequestHandler):
 
     def _prefill(self, body):
         hold("hold-prefill")
+        if is_on("reschedule"):
+            yield ""
+            return
         info, args = body["disaggregate_info"], self.server.args
         assert info["prefill_connector_port"] == str(args.pd_comm_port) and info["prefill_ip"]
         prompt = body.get("prompt") or body["messages"][-1]["content"]
