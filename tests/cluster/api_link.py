@@ -2,29 +2,19 @@
 
 import select
 import socket
-import threading
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 from tests.cluster.workspace import with_env
+from tests.support.link import Relay
 
 
-class ApiLink:
+class ApiLink(Relay):
     def __init__(self, cluster):
-        self._target = (cluster.node_address, urlsplit(cluster.server).port)
-        self._listener = socket.create_server((cluster.node_address, 0))
         self._open, self._silenced = set(), set()
-        self.passing = threading.Event()  # while it is clear, every answer is held back
+        super().__init__(cluster.node_address, urlsplit(cluster.server).port)
+        self.passing = self.resume  # while it is clear, every answer is held back
         self.passing.set()
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.passing.set()
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
 
     @property
     def router_fields(self):
@@ -34,12 +24,6 @@ class ApiLink:
     def cut(self):
         """Open connections lose all that comes from now on, with no sign. New ones work."""
         self._silenced |= self._open
-
-    def _accept(self):
-        with suppress(OSError):
-            while True:
-                client, _ = self._listener.accept()
-                threading.Thread(target=self._relay, args=[client], daemon=True).start()
 
     def _relay(self, client):
         self._open.add(client)

@@ -61,7 +61,7 @@ def test_no_request_reaches_a_pod_that_left(shared_space, link, leaving, watch):
     wait_for("the router to drop it", lambda: address not in space.router_status(router)["pods"])
     for _ in range(8):
         space.complete()
-    heard = re.findall(f"pod {address}: (.*)", space.kubectl("logs", name_of(router)).stdout)
+    heard = re.findall(f'pod {address}: ([^"]*)', space.kubectl("logs", name_of(router)).stdout)
     assert ("Ready", "no longer a ready endpoint") in itertools.pairwise(heard)
     if leaving != "forced":  # the kubelet gives that one only a few seconds
         status = space.pod_status(victim)

@@ -1,4 +1,4 @@
-"""TCP relays on loopback that can stall, damage or cut what flows back to their client."""
+"""TCP relays that can stall, damage or cut what flows back to their client."""
 
 import json
 import re
@@ -12,14 +12,14 @@ from tests.support.pods import HOST
 from tests.support.waiting import wait_for
 
 
-class FaultyLink:
-    def __init__(self, port, *, stall_after=None, flip_at=None):
-        self._target = (HOST, port)
-        self._stall_after, self._flip_at = stall_after, flip_at
-        self._listener = socket.create_server((HOST, 0))
+class Relay:
+    """Runs a subclass's `_relay` for each client. `resume` ends whatever it holds back."""
+
+    def __init__(self, host, port):
+        self._target = (host, port)
+        self._listener = socket.create_server((host, 0))
         self.port = self._listener.getsockname()[1]
-        self.stalled, self.resume = threading.Event(), threading.Event()
-        self._stalled_relay = None
+        self.resume = threading.Event()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
@@ -30,17 +30,24 @@ class FaultyLink:
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
-    def flush(self):
-        """Lets the held bytes go, and returns once their connection is over."""
-        self.resume.set()
-        self._stalled_relay.join(60)
-        assert not self._stalled_relay.is_alive(), "the puller is still connected"
-
     def _accept(self):
         with suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
                 threading.Thread(target=self._relay, args=[client], daemon=True).start()
+
+
+class FaultyLink(Relay):
+    def __init__(self, port, *, stall_after=None, flip_at=None):
+        self._stall_after, self._flip_at = stall_after, flip_at
+        self.stalled, self._stalled_relay = threading.Event(), None
+        super().__init__(HOST, port)
+
+    def flush(self):
+        """Lets the held bytes go, and returns once their connection is over."""
+        self.resume.set()
+        self._stalled_relay.join(60)
+        assert not self._stalled_relay.is_alive(), "the puller is still connected"
 
     def _relay(self, client):
         passed = 0
