@@ -13,6 +13,7 @@ from aiohttp import web
 
 from pdserve_runtime.contract import Listener, PodStatus
 from pdserve_runtime.server import handoff, resume
+from pdserve_runtime.server.bodies import json_body
 from pdserve_runtime.server.service import END_OF_STREAM, EVENT_STREAM_HEADERS, event, listen
 from pdserve_runtime.transfer.wire import Ticket
 from tests.support.pods import HOST, MODEL
@@ -38,7 +39,7 @@ def events(with_notes: bool) -> tuple[bytes, bytes]:
 
 
 async def complete(request: web.Request) -> web.StreamResponse:
-    body = msgspec.json.decode(await request.read())
+    body = json_body(request)
     if not body.get("stream"):
         return web.json_response(body=msgspec.json.encode(CHUNK | {handoff.FIELD: LEASE}))
     response = web.StreamResponse(headers=EVENT_STREAM_HEADERS)

@@ -6,7 +6,7 @@ import logging
 import aiohttp
 
 from pdserve_operator.api import Defaults
-from pdserve_operator.api.names import DEPLOYMENT_LABEL
+from pdserve_operator.api.names import DEPLOYMENT_LABEL, KIND
 from pdserve_operator.children import Blocked
 from pdserve_operator.kube import ApiError, Kube
 from pdserve_operator.metrics import Metrics
@@ -36,7 +36,7 @@ class Controller:
         self._store = Store()
         self._gates = GateKeeper(kube, pods)
         self._reconciler = Reconciler(kube, self._store, self._gates, pods, defaults)
-        self._queue = WorkQueue(self._reconcile, expected=(ApiError, Blocked))
+        self._queue = WorkQueue(self._reconcile, expected=(ApiError, Blocked), is_urgent=self._has_new_spec)
         self.metrics = Metrics(self._store, lambda: self._queue.depth)
         # By kind, the highest resourceVersion that its watch has delivered, and its last list held.
         self._watched = dict.fromkeys(KINDS, 0)
@@ -75,6 +75,13 @@ class Controller:
                     await self._resync()
                 except ApiError as error:
                     log.warning("cannot list: %s", error)
+
+    def _has_new_spec(self, key: Key) -> bool:
+        """A user waits for that, so it goes before the news of other deployments' pods."""
+        return any(
+            parent["metadata"]["generation"] != parent.get("status", {}).get("observedGeneration")
+            for parent in self._store.of(key, KIND)
+        )
 
     async def _reconcile(self, key: Key) -> bool:
         return await self.metrics.measured(self._reconciler.reconcile(key))

@@ -1,6 +1,7 @@
 """A work queue: duplicates merge, one key never runs twice at once, and failures back off."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -19,18 +20,21 @@ class WorkQueue:
         work: Callable[[Key], Awaitable[bool]],
         *,
         expected: tuple[type[Exception], ...] = (),
+        is_urgent: Callable[[Key], bool] = lambda _: False,
         first_delay: float = 0.2,
         max_delay: float = 30,
     ) -> None:
         """`work` is tried again if it returns False or raises.
 
-        Errors of the `expected` types are logged without a traceback.
+        Errors of the `expected` types are logged without a traceback. Urgent keys go first.
         """
         self._work = work
         self._expected = expected
         self._first_delay = first_delay
         self._max_delay = max_delay
-        self._line: asyncio.Queue[Key] = asyncio.Queue()
+        self._is_urgent, self._tickets = is_urgent, itertools.count()
+        self._line: asyncio.PriorityQueue[tuple[bool, int, Key]] = asyncio.PriorityQueue()
+        self._urgent: set[Key] = set()  # of those in line
         self._wanted: set[Key] = set()  # in line, or to get in line when its run ends
         self._running: dict[Key, float] = {}  # since when
         self._gathering: set[Key] = set()
@@ -46,10 +50,12 @@ class WorkQueue:
         return next((key for key, since in self._running.items() if since < earliest), None)
 
     def add(self, key: Key) -> None:
-        if key not in self._wanted:
-            self._wanted.add(key)
-            if key not in self._running:
-                self._line.put_nowait(key)
+        is_new = key not in self._wanted
+        self._wanted.add(key)
+        if key not in self._running and (
+            is_new or (key not in self._urgent and self._is_urgent(key))
+        ):
+            self._line_up(key)
 
     def add_soon(self, key: Key) -> None:
         """Add after a short wait, so that a burst of events costs one run."""
@@ -69,13 +75,21 @@ class WorkQueue:
 
     async def _serve(self) -> None:
         while True:
-            key = await self._line.get()
+            *_, key = await self._line.get()
+            if key not in self._wanted or key in self._running:
+                continue  # it turned urgent, and has gone ahead
             self._wanted.remove(key)
+            self._urgent.discard(key)
             self._running[key] = time.monotonic()
             await self._attempt(key)
             del self._running[key]
             if key in self._wanted:
-                self._line.put_nowait(key)
+                self._line_up(key)
+
+    def _line_up(self, key: Key) -> None:
+        if urgent := self._is_urgent(key):
+            self._urgent.add(key)
+        self._line.put_nowait((not urgent, next(self._tickets), key))
 
     async def _attempt(self, key: Key) -> None:
         delay = self._first_delay

@@ -38,6 +38,27 @@ def test_duplicates_merge_and_a_key_touched_meanwhile_runs_again_but_never_twice
     asyncio.run(asyncio.wait_for(scenario(), 10))
 
 
+def test_an_urgent_key_goes_first_even_if_it_was_in_line_and_runs_once():
+    async def scenario():
+        started, urgent, last = [], set(), Key("team", "last")
+
+        async def work(key):
+            started.append(key)
+            return True
+
+        queue = WorkQueue(work, is_urgent=urgent.__contains__)
+        queue.add(A), queue.add(B)
+        urgent.add(B)
+        queue.add(B), queue.add(last)
+        running = asyncio.create_task(queue.run(workers=1))
+        while last not in started:  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        assert started == [B, A, last]
+        running.cancel()
+
+    asyncio.run(asyncio.wait_for(scenario(), 10))
+
+
 def test_a_burst_of_events_costs_one_run():
     async def scenario():
         started = asyncio.Queue()
