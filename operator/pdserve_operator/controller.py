@@ -36,7 +36,9 @@ class Controller:
         self._store = Store()
         self._gates = GateKeeper(kube, pods)
         self._reconciler = Reconciler(kube, self._store, self._gates, pods, defaults)
-        self._queue = WorkQueue(self._reconcile, expected=(ApiError, Blocked), is_urgent=self._has_new_spec)
+        self._queue = WorkQueue(
+            self._reconcile, expected=(ApiError, Blocked), is_urgent=self._has_new_spec
+        )
         self.metrics = Metrics(self._store, lambda: self._queue.depth)
         # By kind, the highest resourceVersion that its watch has delivered, and its last list held.
         self._watched = dict.fromkeys(KINDS, 0)

@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from paddle import Tensor, _C_ops
 
 from pdserve_runtime.checkpoint.architecture import Architecture
-from pdserve_runtime.engine.kv import LayerCache, cast
+from pdserve_runtime.engine.kv import LayerCache
 from pdserve_runtime.engine.plan import Group, Tile, plan_attention
 from pdserve_runtime.engine.rope import Rotation
 from pdserve_runtime.engine.sequence import Chunk
+from pdserve_runtime.engine.tensors import cast, to_device
 
 
 class Attention:
@@ -78,7 +79,7 @@ class _TileOnDevice:
             # Paddle's broadcasting is slow on CPU, except for one row against many.
             mask = np.where(tile.hidden, np.float32(-math.inf), np.float32(0))
             per_head = mask if runs == 1 else mask.repeat(model.num_attention_heads, axis=0)
-            self._mask = paddle.to_tensor(per_head.ravel())
+            self._mask = to_device(per_head.ravel())
 
     def whole(self, queries: Tensor) -> bool:
         return bool(queries.shape[0] == self._count)
@@ -91,4 +92,4 @@ class _TileOnDevice:
 
 
 def _index(rows: NDArray[np.int64]) -> Tensor:
-    return paddle.to_tensor(rows.ravel())
+    return to_device(rows.ravel())

@@ -7,6 +7,7 @@ from paddle import Tensor, _C_ops
 
 from pdserve_runtime.cache.arena import Arena
 from pdserve_runtime.cache.layout import CacheTensor, Layout
+from pdserve_runtime.engine.tensors import cast
 from pdserve_runtime.errors import FatalError
 
 FP8_MAX = 448.0
@@ -58,10 +59,6 @@ def view_layers(arena: Arena, layout: Layout) -> list[LayerCache]:
     }
     layers = sorted({layer for layer, _ in stores})
     return [LayerCache(stores[layer, "key"], stores[layer, "value"]) for layer in layers]
-
-
-def cast(tensor: Tensor, dtype: paddle.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.cast(dtype)
 
 
 def _rows(arena: Arena, tensor: CacheTensor) -> Tensor:

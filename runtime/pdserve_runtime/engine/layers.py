@@ -10,8 +10,8 @@ import paddle
 from paddle import Tensor, _C_ops
 
 from pdserve_runtime.checkpoint.model import WEIGHT_DTYPES, Model
-from pdserve_runtime.engine.kv import cast
 from pdserve_runtime.engine.linear import Linear
+from pdserve_runtime.engine.tensors import cast, to_device
 from pdserve_runtime.progress import Report, throttled
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -38,7 +38,7 @@ class StoredWeights(Mapping[str, Tensor]):
         data = np.fromfile(stored.file, np.uint8, stored.nbytes, offset=stored.offset)
         if self._unread.pop(name, 0) and self._report:
             self._report(f"{1 - sum(self._unread.values()) / self._total:.0%}")
-        values = paddle.to_tensor(data).view(WEIGHT_DTYPES[stored.dtype])
+        values = to_device(data).view(WEIGHT_DTYPES[stored.dtype])
         return cast(values.reshape(stored.shape), self._dtype)
 
 

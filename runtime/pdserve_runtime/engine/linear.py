@@ -6,6 +6,8 @@ import numpy as np
 import paddle
 from paddle import Tensor, _C_ops
 
+from pdserve_runtime.engine.tensors import to_device
+
 # On CPU, MKL repacks a matrix for every product of two rows or more, which costs as much as the
 # product itself. It streams a matrix that is this narrow instead.
 _PANEL = 16
@@ -42,11 +44,11 @@ class Linear:
     def look_up(self, outputs: list[int]) -> Tensor:
         """Rows of the original matrix, which makes it an embedding too."""
         if not self._panels:
-            return _C_ops.gather(self._weight, paddle.to_tensor(np.array(outputs)), 0)
+            return _C_ops.gather(self._weight, to_device(np.array(outputs)), 0)
         panel, lane = np.divmod(outputs, _PANEL)
-        return paddle.to_tensor(np.from_dlpack(self._weight)[panel, :, lane])
+        return to_device(np.from_dlpack(self._weight)[panel, :, lane])
 
 
 @functools.lru_cache(maxsize=16)
 def _by_row(panels: int, count: int) -> Tensor:
-    return paddle.to_tensor(np.arange(panels * count).reshape(panels, count).T.ravel())
+    return to_device(np.arange(panels * count).reshape(panels, count).T.ravel())

@@ -12,7 +12,7 @@ from pdserve_runtime.checkpoint.architecture import Architecture
 from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.checkpoint.shapes import MTP_PREFIX
 from pdserve_runtime.engine.attention import Attention
-from pdserve_runtime.engine.kv import LayerCache, cast, view_layers
+from pdserve_runtime.engine.kv import LayerCache, view_layers
 from pdserve_runtime.engine.layers import (
     Attend,
     DecoderLayer,
@@ -23,6 +23,7 @@ from pdserve_runtime.engine.layers import (
 )
 from pdserve_runtime.engine.sampling import Logits
 from pdserve_runtime.engine.sequence import Chunk
+from pdserve_runtime.engine.tensors import cast, to_device
 from pdserve_runtime.progress import Report
 
 
@@ -88,4 +89,4 @@ class Network:
 
 
 def pick_rows(hidden: Tensor, rows: list[int]) -> Tensor:
-    return _C_ops.gather(hidden, paddle.to_tensor(np.array(rows)), 0)
+    return _C_ops.gather(hidden, to_device(np.array(rows)), 0)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from paddle import Tensor, _C_ops
 
 from pdserve_runtime.checkpoint.architecture import Architecture
+from pdserve_runtime.engine.tensors import to_device
 
 
 @functools.cache
@@ -31,7 +32,7 @@ def _quarter_turn(model: Architecture, dtype: paddle.dtype) -> Tensor:
     firsts, seconds = _pairs(model)
     matrix = np.zeros((model.head_dim, model.head_dim), np.float32)
     matrix[seconds, firsts], matrix[firsts, seconds] = -1, 1
-    return paddle.to_tensor(matrix).cast(dtype)
+    return to_device(matrix).cast(dtype)
 
 
 def _pairs(model: Architecture) -> NDArray[np.int64]:
@@ -52,7 +53,7 @@ class Rotation:
         def tables(heads: int, scale: float) -> list[Tensor]:
             # Repeated for each head, because Paddle's broadcasting is slow on CPU.
             waves = (np.repeat(wave(angles) * scale, heads, axis=0) for wave in (np.cos, np.sin))
-            return [paddle.to_tensor(wave).cast(dtype) for wave in waves]
+            return [to_device(wave).cast(dtype) for wave in waves]
 
         self._turn = _quarter_turn(model, dtype)
         self._for_queries = tables(model.num_attention_heads, model.head_dim**-0.5)

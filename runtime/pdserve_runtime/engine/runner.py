@@ -7,13 +7,13 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from pdserve_runtime.engine.kv import cast
 from pdserve_runtime.engine.messages import Token
 from pdserve_runtime.engine.network import Network, pick_rows
 from pdserve_runtime.engine.ngram import draft_from_history
 from pdserve_runtime.engine.sampling import Logits, pick_token
 from pdserve_runtime.engine.scheduler import Batch, Limits
 from pdserve_runtime.engine.sequence import Chunk, Sequence
+from pdserve_runtime.engine.tensors import cast
 
 
 @dataclass

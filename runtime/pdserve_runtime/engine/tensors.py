@@ -1,0 +1,20 @@
+"""From numpy to the device, and between types."""
+
+from typing import Any
+
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor, _C_ops
+from paddle.base.framework import _current_expected_place
+
+
+def to_device(array: NDArray[Any]) -> Tensor:
+    """A copy. Paddle's `to_tensor` and `from_dlpack` leak some 100 bytes in every call."""
+    place = _current_expected_place()
+    tensor = _C_ops.empty([0], paddle.float32, place)
+    tensor.get_tensor().set(array, place)
+    return tensor
+
+
+def cast(tensor: Tensor, dtype: paddle.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.cast(dtype)

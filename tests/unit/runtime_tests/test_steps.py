@@ -1,0 +1,29 @@
+import gc
+import sys
+
+from pdserve_runtime.cache.host import HostArena
+from pdserve_runtime.cache.layout import plan_layout
+from pdserve_runtime.checkpoint.model import Model
+from pdserve_runtime.contract import CacheSettings
+from pdserve_runtime.engine.network import pick_rows
+from pdserve_runtime.engine.sequence import Chunk
+from pdserve_runtime.engine.start import load_network
+
+STEPS = 200
+
+
+def test_a_step_leaves_no_object_behind(tiny_model):
+    model = Model.open(tiny_model, None, None)
+    layout = plan_layout(model, CacheSettings(dtype="block_wise_fp8"), "cpu", 4)
+    network = load_network(model, "cpu")
+    network.use_cache(HostArena.allocate(layout.nbytes), layout)
+
+    def objects_after_steps():
+        for _ in range(STEPS):
+            hidden = network.forward([Chunk([0], 0, [1, 2, 3]), Chunk([1], 0, [4])])
+            network.logits(pick_rows(hidden, [2, 3]))
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = objects_after_steps()
+    assert objects_after_steps() - before < STEPS
