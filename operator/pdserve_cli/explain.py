@@ -28,6 +28,7 @@ _NO_LIMIT = Memory(1 << 60, "no limit", exclusive=False)
 class Estimate:
     cells: tuple[str, ...]
     problem: str = ""
+    fits_as_asked: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,9 @@ def explain(deployment: PDDeployment, gpu_memory: str | None, folder: Path | Non
     mtp = spec.speculative is not None and spec.speculative.method == "mtp"
     folder = folder or fetch_config(source.name, source.revision)
     model = Model.outline(folder, source.max_length, mtp=mtp)
-    rows = [
-        row
-        for role in MODEL_ROLES
-        if spec.role(role).replicas
-        for row in _role(deployment, role, model, gpu_memory)
-    ]
+    roles = [role for role in MODEL_ROLES if spec.role(role).replicas]
+    by_role = [list(_role(deployment, role, model, gpu_memory)) for role in roles]
+    rows = [row for own in by_role for row in own]
     gpus = sum(spec.role(role).replicas * spec.role(role).gpus for role in MODEL_ROLES)
     lines = [
         f"{deployment.metadata.name}: {source.name}, on {gpus} GPUs in all",
@@ -59,10 +57,7 @@ def explain(deployment: PDDeployment, gpu_memory: str | None, folder: Path | Non
         f"Each row is one pod. * marks the spec's type. A sequence is {model.max_length:,} tokens.",
         *dict.fromkeys(row.problem for row in rows if row.problem),
     ]
-    fitting = {
-        row.cells[0] for row in rows if f"{spec.cache.dtype} *" in row.cells and not row.problem
-    }
-    return Cost("\n".join(lines), fitting == {row.cells[0] for row in rows})
+    return Cost("\n".join(lines), all(any(row.fits_as_asked for row in own) for own in by_role))
 
 
 def _role(
@@ -77,7 +72,7 @@ def _role(
             cache = config.cache.model_copy(update={"dtype": dtype})
             found = _cache(model, config.model_copy(update={"cache": cache}), chunk, memory)
             cells = (role, label, *fixed, dtype + " *" * (dtype == asked), *found.cells)
-            yield Estimate(cells, found.problem)
+            yield Estimate(cells, found.problem, dtype == asked and not found.problem)
 
 
 def _memories(role: RoleSpec, gpu_memory: str | None) -> dict[str, Memory]:

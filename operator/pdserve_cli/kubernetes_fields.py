@@ -6,7 +6,6 @@ than the server, so a field counts as a typo only if it is very near to a known 
 
 import re
 from collections.abc import Iterator
-from difflib import SequenceMatcher
 from typing import Any
 
 from kubernetes import client
@@ -36,9 +35,5 @@ def _typos(value: object, kind: str, path: str) -> Iterator[str]:
         for field, inner in value.items():
             if field in kinds:
                 yield from _typos(inner, kinds[field], f"{path}.{field}")
-            elif (meant := nearest(field, kinds)) and _is_near(field, meant):
+            elif meant := nearest(field, kinds, _NEAR):
                 yield f"{path}.{field}: unknown field; did you mean {meant}?"
-
-
-def _is_near(one: str, other: str) -> bool:
-    return SequenceMatcher(None, one.lower(), other.lower()).ratio() >= _NEAR

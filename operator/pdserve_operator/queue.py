@@ -34,8 +34,8 @@ class WorkQueue:
         self._max_delay = max_delay
         self._is_urgent, self._tickets = is_urgent, itertools.count()
         self._line: asyncio.PriorityQueue[tuple[bool, int, Key]] = asyncio.PriorityQueue()
-        self._urgent: set[Key] = set()  # of those in line
-        self._wanted: set[Key] = set()  # in line, or to get in line when its run ends
+        # In line, or to get in line when its run ends. True: it is in line as urgent.
+        self._wanted: dict[Key, bool] = {}
         self._running: dict[Key, float] = {}  # since when
         self._gathering: set[Key] = set()
         self._retries: dict[Key, tuple[float, asyncio.TimerHandle]] = {}
@@ -50,11 +50,9 @@ class WorkQueue:
         return next((key for key, since in self._running.items() if since < earliest), None)
 
     def add(self, key: Key) -> None:
-        is_new = key not in self._wanted
-        self._wanted.add(key)
-        if key not in self._running and (
-            is_new or (key not in self._urgent and self._is_urgent(key))
-        ):
+        if key in self._running:
+            self._wanted[key] = False
+        elif key not in self._wanted or (not self._wanted[key] and self._is_urgent(key)):
             self._line_up(key)
 
     def add_soon(self, key: Key) -> None:
@@ -78,8 +76,7 @@ class WorkQueue:
             *_, key = await self._line.get()
             if key not in self._wanted or key in self._running:
                 continue  # it turned urgent, and has gone ahead
-            self._wanted.remove(key)
-            self._urgent.discard(key)
+            del self._wanted[key]
             self._running[key] = time.monotonic()
             await self._attempt(key)
             del self._running[key]
@@ -87,8 +84,7 @@ class WorkQueue:
                 self._line_up(key)
 
     def _line_up(self, key: Key) -> None:
-        if urgent := self._is_urgent(key):
-            self._urgent.add(key)
+        urgent = self._wanted[key] = self._is_urgent(key)
         self._line.put_nowait((not urgent, next(self._tickets), key))
 
     async def _attempt(self, key: Key) -> None:

@@ -12,7 +12,7 @@ import pytest
 import requests
 
 from pdserve_runtime.server import bodies
-from tests.support.pods import HOST, ModelPod, Router, counted, events
+from tests.support.pods import HOST, ModelPod, Router, counted, events, raw_request
 from tests.support.waiting import wait_for
 
 CAPACITY = 4
@@ -57,6 +57,7 @@ PAST_A_LIMIT = {
     "bytes": (lambda: padded(b'"' + b"a" * bodies.MAX_BYTES + b'"'), 413, "16 MiB"),
     "chunked": (lambda: (b" " * (1 << 20) for _ in range(17)), 413, "16 MiB"),
     "depth": (lambda: nested(bodies.MAX_DEPTH + 1), 400, "nested"),
+    "unclosed": (lambda: b"[" * 100_000, 400, "nested"),
     "brackets": (lambda: b"[" * (8 << 20), 413, "lists and objects"),
     "objects": (lambda: padded(b"[" + b"{}," * 4_000_000 + b"0]"), 413, "lists and objects"),
     "numbers": (lambda: padded(b"[" + b"0," * 7_000_000 + b"0]"), 413, "values"),
@@ -138,12 +139,10 @@ def test_a_flood_of_huge_prompts_stays_under_the_cap_and_others_are_served(serve
 
 def unread_stream(server):
     """It asks for more than the kernel's buffers take."""
-    body = json.dumps(LONG | {"n": 64, "logprobs": 20, "stream": True}).encode()
     sock = socket.socket()
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
     sock.connect((HOST, server.port))
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: pod\r\nContent-Length: {len(body)}\r\n\r\n"
-    sock.sendall(head.encode() + body)
+    sock.sendall(raw_request(LONG | {"n": 64, "logprobs": 20, "stream": True}))
     return closing(sock)
 
 

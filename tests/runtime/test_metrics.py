@@ -1,6 +1,6 @@
 """What a scraper reads from real pods."""
 
-from tests.support.pods import MODEL, ModelPod, Router
+from tests.support.pods import MODEL, ModelPod, Router, events
 
 
 def test_pods_count_their_work_and_name_their_transport(tiny_model, backend, keep):
@@ -33,3 +33,13 @@ def test_pods_count_their_work_and_name_their_transport(tiny_model, backend, kee
     }
     assert {name: found[name].value for name in expected} == expected
     assert prefill.metrics()["pdserve_leases_granted_total"].value == 2
+
+    list(events(router.post(prompt="hi", stream=True)))
+    assert router.post(prompt=[]).status_code == 400
+    lines = set(router.metrics_text().splitlines())
+    assert {
+        'pdserve_router_requests_total{code="200"} 3.0',
+        'pdserve_router_requests_total{code="400"} 1.0',
+        "pdserve_router_requests_in_flight 0.0",
+        "pdserve_router_time_to_first_token_seconds_count 1.0",
+    } <= lines

@@ -116,10 +116,8 @@ class Server:
 
     def connection(self, **body):
         """Sends a completion request, and returns its socket without reading from it."""
-        data = json.dumps(body).encode()
         sock = socket.create_connection((HOST, self.port))
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: pod\r\nContent-Length: {len(data)}\r\n\r\n"
-        sock.sendall(head.encode() + data)
+        sock.sendall(raw_request(body))
         return sock
 
     def complete(self, prompt, **body):
@@ -210,6 +208,12 @@ class VllmRouter(Server):
             *("--prometheus-host", HOST, "--prometheus-port", str(free_port())),
         ]
         super().__init__([*command, *args], port)
+
+
+def raw_request(body):
+    data = json.dumps(body).encode()
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: pod\r\nContent-Length: {len(data)}\r\n\r\n"
+    return head.encode() + data
 
 
 def samples(text):

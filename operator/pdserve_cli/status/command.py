@@ -1,6 +1,7 @@
 """Gathers a report, once or again and again."""
 
 import time
+from collections import defaultdict
 from typing import NoReturn
 
 import typer
@@ -51,6 +52,9 @@ def _gather(cluster: Cluster, namespace: str | None, name: str | None) -> Report
     deployments = cluster.deployments(namespace, name)
     pods: list[Object] = [{"kind": "Pod"} | pod for pod in cluster.pods(namespace, name)]
     heard = cluster.statuses([pod for pod in pods if has_gate(pod) and running_instance(pod)])
+    by_role: defaultdict[tuple[Key | None, str], list[Object]] = defaultdict(list)
+    for pod in pods:
+        by_role[key_of(pod), pod["metadata"]["labels"].get(ROLE_LABEL)].append(pod)
     items = []
     for deployment in deployments:
         key = Key(deployment["metadata"]["namespace"], name_of(deployment))
@@ -61,8 +65,7 @@ def _gather(cluster: Cluster, namespace: str | None, name: str | None) -> Report
                 cluster.download_progress(pod) if _is_downloading(pod) else None,
             )
             for role in POD_ROLES
-            for pod in pods
-            if key_of(pod) == key and pod["metadata"]["labels"].get(ROLE_LABEL) == role
+            for pod in by_role[key, role]
         ]
         items.append(deployment_report(deployment, own))
     return Report(items=items)

@@ -9,9 +9,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 
-def nearest(word: object, valid: Iterable[str]) -> str | None:
+def nearest(word: object, valid: Iterable[str], likeness: float = 0.6) -> str | None:
     by_folded = {name.lower(): name for name in valid}
-    found = get_close_matches(str(word).lower(), by_folded, 1)
+    found = get_close_matches(str(word).lower(), by_folded, 1, likeness)
     return by_folded[found[0]] if found else None
 
 

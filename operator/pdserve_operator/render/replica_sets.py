@@ -58,7 +58,7 @@ def _overlay(ours: Object, theirs: Object, path: str) -> Object:
         added = [gate for gate in pod.get("readinessGates", []) if gate not in gates]
         pod["readinessGates"] = gates + added
     if "initContainers" in ours:
-        _check_sidecar(ours, pod, path)
+        _keep_sidecar(ours, pod, path)
         merged["lifecycle"] = merged.get("lifecycle", {}) | main["lifecycle"]  # the drain
     return pod
 
@@ -70,7 +70,7 @@ def _keep_probes(ours: Object, merged: Object) -> None:
             merged[probe] = (merged.get(probe) or ours[probe]) | {"httpGet": ours[probe]["httpGet"]}
 
 
-def _check_sidecar(ours: Object, pod: Object, path: str) -> None:
+def _keep_sidecar(ours: Object, pod: Object, path: str) -> None:
     """A supervisor in a container of its own must still see the engine, and no other."""
     kept = {container["name"]: container for container in pod.get("initContainers", [])}
     for container in ours["initContainers"]:

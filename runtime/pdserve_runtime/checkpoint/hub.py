@@ -9,8 +9,7 @@ from pdserve_runtime.checkpoint.architecture import read_architecture
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.progress import Report, throttled
 
-_SETTINGS = ["*.json", "*.jinja"]
-_WEIGHTS = ["*.safetensors"]
+_MODEL_FILES = ["*.json", "*.jinja", "*.safetensors"]
 
 
 def fetch_config(name: str, revision: str | None) -> Path:
@@ -24,7 +23,7 @@ def fetch_model(name: str, revision: str | None, report: Report | None = None) -
 
 
 def fetch_weights(name: str, revision: str | None = None, report: Report | None = None) -> Path:
-    return _fetch(name, revision, _SETTINGS + _WEIGHTS, report)
+    return _fetch(name, revision, _MODEL_FILES, report)
 
 
 def fetch_repository(name: str, revision: str | None, report: Report) -> Path:

@@ -1,6 +1,5 @@
 """The router's Prometheus metrics: what clients got, and what it took to get it."""
 
-import asyncio
 import time
 from collections.abc import Iterator
 
@@ -11,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from pdserve_runtime.router.relay import Relay
 from pdserve_runtime.server.metrics import SECONDS, metrics_route, new_registry
-from pdserve_runtime.server.tracing import CLIENT_LEFT, is_completion
+from pdserve_runtime.server.tracing import ARRIVED, STATUS, is_completion
 
 _COUNTERS = {
     "prefill_retries": "Further tries at a prefill.",
@@ -20,7 +19,6 @@ _COUNTERS = {
     "resumes": "Streams carried on at another pod.",
     "failures": "Requests that ended in a 5xx or an error event.",
 }
-_ARRIVED = web.RequestKey("arrived", float)
 
 
 class RouterMetrics:
@@ -47,23 +45,17 @@ class RouterMetrics:
         async def count(request: web.Request, handler: Handler) -> web.StreamResponse:
             if not is_completion(request):
                 return await handler(request)
-            request[_ARRIVED], code = time.monotonic(), 500
             try:
                 with self._in_flight.track_inprogress():
-                    response = await handler(request)
-                code = response.status
-                return response
-            except asyncio.CancelledError:
-                code = CLIENT_LEFT
-                raise
+                    return await handler(request)
             finally:
-                self._requests.labels(code).inc()
+                self._requests.labels(request[STATUS]).inc()
 
         async def time_stream(request: web.Request, response: web.StreamResponse) -> None:
             if not isinstance(response, web.Response):  # a stream begins with its first token
-                self._first_token.observe(time.monotonic() - request[_ARRIVED])
+                self._first_token.observe(time.monotonic() - request[ARRIVED])
 
-        app.middlewares.insert(0, count)
+        app.middlewares.insert(0, count)  # around `trace`, which finds the status
         app.on_response_prepare.append(time_stream)
 
     def _read(self) -> Iterator[Metric]:

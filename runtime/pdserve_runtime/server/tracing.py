@@ -12,7 +12,8 @@ from aiohttp.typedefs import Handler
 from pdserve_runtime import logs
 
 ID_HEADER = "X-Request-Id"
-CLIENT_LEFT = 499  # nginx's code
+ARRIVED, STATUS = web.RequestKey("arrived", float), web.RequestKey("status", int)
+_CLIENT_LEFT = 499  # nginx's code
 _FIT_FOR_A_LOG = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 
 log = logging.getLogger(__name__)
@@ -28,17 +29,17 @@ async def trace(request: web.Request, handler: Handler) -> web.StreamResponse:
         return await handler(request)
     given = request.headers.get(ID_HEADER, "")
     token = logs.request_id.set(given if _FIT_FOR_A_LOG.fullmatch(given) else secrets.token_hex(16))
-    began, status = time.monotonic(), 500
+    request[ARRIVED], request[STATUS] = time.monotonic(), 500
     try:
         response = await handler(request)
-        status = response.status
+        request[STATUS] = response.status
         if not response.prepared:
             response.headers[ID_HEADER] = logs.request_id.get()
         return response
     except asyncio.CancelledError:
-        status = CLIENT_LEFT
+        request[STATUS] = _CLIENT_LEFT
         raise
     finally:
-        seconds = round(time.monotonic() - began, 3)
-        log.info(request.path, extra=logs.fields(status=status, seconds=seconds))
+        seconds = round(time.monotonic() - request[ARRIVED], 3)
+        log.info(request.path, extra=logs.fields(status=request[STATUS], seconds=seconds))
         logs.request_id.reset(token)

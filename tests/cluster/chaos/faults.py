@@ -1,6 +1,5 @@
 """Each fault prepares, yields, strikes, and returns once there is proof that it took effect."""
 
-import json
 import socket
 import time
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from pdserve_operator.objects import name_of
 from tests.cluster.chaos.arena import restarts, wait_for
 from tests.cluster.cluster import OPERATOR
 from tests.cluster.load import request_body
+from tests.support.pods import raw_request
 
 _MODULES = {"owner": "cache", "engine": "engine", "supervisor": "supervisor", "router": "router"}
 
@@ -111,9 +111,7 @@ def drop_clients(step, arena, clients, rng):
     address = arena.witnesses["router"]["status"]["podIP"], 8000
 
     def drop(within_seconds=0.0):
-        body = json.dumps(request_body(rng.choice(list(clients.answers)))).encode()
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: r\r\nContent-Length: {len(body)}\r\n\r\n"
-        request = head.encode() + body
+        request = raw_request(request_body(rng.choice(list(clients.answers))))
         with socket.create_connection(address, 90) as sock:
             sock.sendall(request[: rng.randrange(len(request))] if step == "sending" else request)
             if step == "streaming":

@@ -27,6 +27,10 @@ def test_a_manifest_means_the_same_however_it_is_saved(load, content):
     assert load(content).spec == load_deployment(QUICKSTART).spec
 
 
+def test_an_exported_uid_is_no_typo(load):
+    assert load(TEXT.replace("name: chat", "name: chat\n  uid: u")) == load(TEXT)
+
+
 def test_an_unquoted_time_is_text(load):
     loaded = load(TEXT + "  rollout: {restartedAt: 2026-01-02T03:04:05Z}\n")
     assert loaded.spec.rollout.restarted_at == "2026-01-02T03:04:05Z"
