@@ -6,6 +6,7 @@ import re
 import pytest
 
 from pdserve_operator.fleet import is_ready
+from pdserve_operator.readiness.gate import running_instance
 from tests.cluster.cluster import wait_for
 from tests.cluster.workspace import tiny_manifest
 
@@ -68,3 +69,21 @@ def test_a_gpu_pod_waits_for_a_gpu_and_never_falls_back_to_cpu(space, advertise_
     advertise_gpus("1")
     assert "CUDA" in space.wait_failure("NoCudaDevice")
     assert not any(map(is_ready, space.pods()))
+
+
+# A slow interpreter: it has no handler until well after the kubelet has begun to stop it.
+SLOW_START = """
+import glob, time
+while glob.glob("/proc/[0-9]*") == ["/proc/1"]:
+    time.sleep(0.01)
+time.sleep(1)
+import pdserve_runtime.supervisor.__main__
+"""
+
+
+def test_a_pod_that_is_deleted_while_it_starts_does_not_sit_out_its_grace(space):
+    slow = with_runtime(command=["python", "-c", SLOW_START])
+    space.apply(lone_decode(drainTimeoutSeconds=600, **slow))
+    space.wait_pod("decode", "its container to run", running_instance)
+    space.kubectl("delete", "pd/chat")
+    wait_for("the pod to end", lambda: not space.children("pods"))

@@ -221,7 +221,8 @@ class Workspace:
 
     def clear(self):
         self.kubectl("delete", "pd,pdscalers,roles,secrets", "--all")
-        # A process 1 that has only just started misses its SIGTERM, and would use all its grace.
+        wait_for("the ReplicaSets to go", lambda: not self.children("replicasets"))
+        # Some tests leave a lease or a long preStop hook.
         self.kubectl("delete", "pods", "--all", "--grace-period=2", "--wait=false", check=False)
         wait_for("the children to go", lambda: not self.has_children())
 

@@ -13,7 +13,15 @@ from pdserve_operator.api.base import ApiModel, Rule
 from pdserve_operator.api.engine_rules import ENGINE_RULES
 from pdserve_operator.api.names import GPU_RESOURCE, MODEL_MOUNT, PodRole
 from pdserve_operator.api.quantity import ByteQuantity, Quantity
-from pdserve_runtime.contract import ENGINES, Abilities, CacheDtype, Device, EngineName, Role
+from pdserve_runtime.contract import (
+    ENGINES,
+    Abilities,
+    CacheDtype,
+    Device,
+    EngineName,
+    Role,
+    is_hub_id,
+)
 
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
 Replicas = Annotated[int, Field(ge=0, le=10_000)]
@@ -58,7 +66,7 @@ class ModelSpec(ApiModel):
 
     @property
     def is_on_hub(self) -> bool:
-        return not self.name.startswith("/")
+        return is_hub_id(self.name)
 
 
 class Resources(ApiModel):

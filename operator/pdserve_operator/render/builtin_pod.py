@@ -6,7 +6,13 @@ from pdserve_operator.objects import Object
 from pdserve_operator.render.base_pod import POD_IP, base_container, base_pod
 from pdserve_operator.render.config import pod_config
 from pdserve_operator.render.weights import add_weights
-from pdserve_runtime.contract import CPU_REQUEST_ENV, SUPERVISOR_COMMAND, TRANSFER_PORT, Role
+from pdserve_runtime.contract import (
+    CPU_REQUEST_ENV,
+    PRE_STOP_COMMAND,
+    SUPERVISOR_COMMAND,
+    TRANSFER_PORT,
+    Role,
+)
 
 
 def builtin_pod(deployment: PDDeployment, role: Role, defaults: Defaults) -> Object:
@@ -19,6 +25,7 @@ def builtin_pod(deployment: PDDeployment, role: Role, defaults: Defaults) -> Obj
         config=pod_config(deployment, role),
         defaults=defaults,
     )
+    container["lifecycle"] = {"preStop": {"exec": {"command": list(PRE_STOP_COMMAND)}}}
     container["ports"].append({"name": "transfer", "containerPort": TRANSFER_PORT})
     container["env"] += [
         POD_IP,

@@ -11,6 +11,7 @@ from pdserve_runtime.contract import (
     FastDeploySettings,
     PodConfig,
     Role,
+    is_hub_id,
 )
 
 _SHUTDOWN_SECONDS = 5  # SIGTERM comes after the drain, so no request is left to wait for
@@ -70,7 +71,7 @@ def fastdeploy_command(config: PodConfig) -> list[str]:
 
 
 def _folder(source: str, link: str) -> str:
-    return source if source.startswith("/") else f"{SCRATCH}/weights/{link}"
+    return f"{SCRATCH}/weights/{link}" if is_hub_id(source) else source
 
 
 def _quantization(spec: Spec) -> dict[str, str]:

@@ -42,7 +42,8 @@ def _merge_field(field: str, base: Any, patch: Any, path: str) -> Any:
     if isinstance(base, dict | list) and not isinstance(patch, type(base)):
         raise TemplateError(f"{path}: must be a {'list' if isinstance(base, list) else 'mapping'}")
     if isinstance(patch, dict):
-        return strategic_merge(base if isinstance(base, dict) else {}, patch, path)
+        merges = isinstance(base, dict) and field != "preStop"  # a hook has exactly one action
+        return strategic_merge(base if merges else {}, patch, path)
     if isinstance(patch, list) and field in _MERGE_KEYS:
         return _merge_items(field, base or [], patch, path)
     return patch

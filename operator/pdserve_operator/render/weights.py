@@ -4,12 +4,13 @@ from pdserve_operator.api import Defaults, Spec
 from pdserve_operator.api.names import MODEL_MOUNT
 from pdserve_operator.objects import Object
 from pdserve_operator.render.base_pod import SCRATCH
+from pdserve_runtime.contract import is_hub_id
 
 MODEL_CACHE_MOUNT = "/model-cache"
 
 
 def needs_hub(spec: Spec) -> bool:
-    return any(not source.startswith("/") for source in spec.weight_sources)
+    return any(map(is_hub_id, spec.weight_sources))
 
 
 def add_weights(pod: Object, spec: Spec, defaults: Defaults, *, downloader: Object) -> None:

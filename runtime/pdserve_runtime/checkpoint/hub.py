@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pdserve_runtime.checkpoint.architecture import read_architecture
+from pdserve_runtime.contract import is_hub_id
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.progress import Report, throttled
 
@@ -54,7 +55,7 @@ def _bars_for(report: Report) -> Any:
 def _fetch(
     name: str, revision: str | None, patterns: list[str] | None, report: Report | None
 ) -> Path:
-    if name.startswith("/"):
+    if not is_hub_id(name):
         if not Path(name).is_dir():
             raise FatalError("ModelNotFound", f"{name} is not a folder")
         return Path(name)

@@ -15,6 +15,7 @@ from pdserve_runtime.contract.config import (
     HTTP_PORT,
     HTTP_PORT_NAME,
     POD_IP_ENV,
+    PRE_STOP_COMMAND,
     READY_HOLD_SECONDS,
     ROUTER_COMMAND,
     SUPERVISOR_COMMAND,
@@ -31,6 +32,7 @@ from pdserve_runtime.contract.config import (
     SpeculativeSettings,
     StaticDiscovery,
     TransferBackend,
+    is_hub_id,
 )
 from pdserve_runtime.contract.engines import ENGINES, Abilities, EngineName
 from pdserve_runtime.contract.fastdeploy import (
@@ -73,6 +75,7 @@ __all__ = [
     "HTTP_PORT_NAME",
     "MAX_STATUS_WAIT_SECONDS",
     "POD_IP_ENV",
+    "PRE_STOP_COMMAND",
     "READY_HOLD_SECONDS",
     "ROUTER_COMMAND",
     "SUPERVISOR_COMMAND",
@@ -104,4 +107,5 @@ __all__ = [
     "StaticDiscovery",
     "TensorCounts",
     "TransferBackend",
+    "is_hub_id",
 ]

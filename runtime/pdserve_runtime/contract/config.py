@@ -12,6 +12,7 @@ POD_IP_ENV = "POD_IP"  # the address that peers pull KV from
 CPU_REQUEST_ENV = "PDSERVE_CPU_REQUEST"  # whole cores; sets the engine's default thread count
 
 SUPERVISOR_COMMAND = ("python", "-m", "pdserve_runtime.supervisor")
+PRE_STOP_COMMAND = ("python", "-m", "pdserve_runtime.pid_one")
 ROUTER_COMMAND = ("python", "-m", "pdserve_runtime.router")
 
 HTTP_PORT = 8000
@@ -26,6 +27,11 @@ Role = Literal["prefill", "decode"]
 Device = Literal["cpu", "gpu"]
 CacheDtype = Literal["auto", "bfloat16", "block_wise_fp8"]
 TransferBackend = Literal["zmq", "nixl"]
+
+
+def is_hub_id(source: str) -> bool:
+    """Weights are named by a Hub id or by an absolute path."""
+    return not source.startswith("/")
 
 
 class ModelSource(Message):

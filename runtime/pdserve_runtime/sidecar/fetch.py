@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pdserve_runtime import logs
 from pdserve_runtime.checkpoint.hub import fetch_repository
-from pdserve_runtime.contract import PodConfig
+from pdserve_runtime.contract import PodConfig, is_hub_id
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.process import cancel_on_signals, read_config
 from pdserve_runtime.supervisor.ending import run_and_exit
@@ -24,7 +24,7 @@ async def fetch() -> None:
     try:
         async with asyncio.timeout(seconds):
             for name, revision, link in sources:
-                if not name.startswith("/"):
+                if is_hub_id(name):
                     await asyncio.to_thread(_fetch_and_link, name, revision, Path(link))
     except TimeoutError:
         raise FatalError("StartupTimeout", f"still fetching {name} after {seconds:g} s") from None

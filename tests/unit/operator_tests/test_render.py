@@ -124,6 +124,12 @@ def test_a_pod_template_can_replace_and_remove():
     assert "runtimeClassName" not in spec
 
 
+def test_a_users_pre_stop_hook_replaces_ours_whole():
+    lifecycle = {"preStop": {"sleep": {"seconds": 5}}}
+    template = overlaid(containers=[{"name": "runtime", "lifecycle": lifecycle}])
+    assert main_container(template)["lifecycle"] == lifecycle
+
+
 def test_a_pod_template_cannot_remove_labels_gates_or_probes():
     probes = {"livenessProbe": None, "readinessProbe": {"httpGet": None, "periodSeconds": 5}}
     overlay = {
