@@ -23,6 +23,7 @@ TRANSFER_GATE = f"{GROUP}/transfer-verified"
 CACHE_NOT_READY = "CacheNotReady"
 NOT_RUNNING = "ContainerNotRunning"
 UNREACHABLE = "Unreachable"
+NO_FAILURE = frozenset({CACHE_NOT_READY, NOT_RUNNING, UNREACHABLE})  # any other reason is a cause
 # Reasons of the transfer gate.
 NO_PEER = "NoPeer"
 NOT_CHECKED = "NotChecked"  # the engine cannot move a canary; only fingerprints were compared

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pdserve_operator.api.names import (
     CACHE_NOT_READY,
     CACHE_READY_GATE,
+    NO_FAILURE,
     NOT_RUNNING,
     RUNTIME_CONTAINER,
     SUPERVISOR_CONTAINER,
@@ -74,6 +75,10 @@ def wanted_gate(pod: Object, report: Report, name: str = CACHE_READY_GATE) -> Ga
         # If the fault is on the operator's side, closing gates would stop every healthy pod.
         # The kubelet's probe covers a pod that is really gone.
         if current and current.ready and current.message.endswith(vouches_for):
+            return current
+        # A supervisor that gave its cause and ended is silent before the kubelet reports the exit.
+        has_cause = current and not current.ready and current.reason not in NO_FAILURE
+        if has_cause and name == CACHE_READY_GATE:
             return current
         return Gate(False, UNREACHABLE, f"the operator cannot read its /status: {report.cause}")
     if report.cause:

@@ -8,10 +8,9 @@ from pdserve_operator.api.names import (
     CACHE_READY_GATE,
     FETCH_CONTAINER,
     GPU_RESOURCE,
-    NOT_RUNNING,
+    NO_FAILURE,
     TRANSFER_FAILURES,
     TRANSFER_GATE,
-    UNREACHABLE,
 )
 from pdserve_operator.fleet import PodSet, is_ready, unschedulable_message
 from pdserve_operator.objects import Object, condition_of, created_at, name_of
@@ -19,7 +18,6 @@ from pdserve_runtime.contract import ENGINE_EXITED, Failure
 
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 _NORMAL_WAITS = {"ContainerCreating", "PodInitializing", "CrashLoopBackOff"}
-_NO_FAILURE = {CACHE_NOT_READY, NOT_RUNNING, UNREACHABLE}
 _KNOWN_ONLY_TO_THE_KUBELET = {"ImagePullFailed", "ContainerStartFailed", "OOMKilled"}
 
 
@@ -89,7 +87,7 @@ def _has_stale_status(pod: Object) -> bool:
 def _with_supervisors_cause(pod: Object, found: Finding | None) -> Finding | None:
     """A sidecar outlives the failures that it finds, so they come by the gate."""
     gate = condition_of(pod, CACHE_READY_GATE)
-    if gate.get("status") != "False" or gate.get("reason", CACHE_NOT_READY) in _NO_FAILURE:
+    if gate.get("status") != "False" or gate.get("reason", CACHE_NOT_READY) in NO_FAILURE:
         return found
     if found and found.reason in _KNOWN_ONLY_TO_THE_KUBELET:
         return found

@@ -6,7 +6,13 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from pdserve_operator.readiness.gate import Unreachable, as_condition, current_gate, wanted_gate
+from pdserve_operator.readiness.gate import (
+    Gate,
+    Unreachable,
+    as_condition,
+    current_gate,
+    wanted_gate,
+)
 from pdserve_operator.readiness.polling import reports
 from tests.unit.operator_tests.builders import pod, report
 
@@ -39,6 +45,15 @@ def test_silence_keeps_the_gate_open_only_for_the_same_container():
     assert wanted_gate(opened(), silence).ready
     for news in (silence, None):
         assert not wanted_gate(opened(containerID="containerd://bbbb"), news).ready
+
+
+def test_silence_does_not_hide_the_cause_that_a_supervisor_gave():
+    def after_silence(gate):
+        return wanted_gate(pod(conditions=[as_condition(gate, pod(), "then")]), Unreachable("gone"))
+
+    cause = Gate(False, "ModelNotFound", "/models/absent is not a folder")
+    assert after_silence(cause) == cause
+    assert after_silence(wanted_gate(pod(), report())).reason == "Unreachable"
 
 
 def first_reports(handler, count):
