@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from pdserve_runtime import pid_one
+
 if TYPE_CHECKING:
     from pdserve_operator.api import Defaults
 
@@ -147,6 +149,7 @@ def operator(
     ] = 8080,
 ) -> None:
     """Run the operator, as its pod's service account or in the current kubeconfig context."""
+    pid_one.exit_on_signals()
     import asyncio
     import logging
 

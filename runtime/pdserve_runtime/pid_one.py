@@ -14,10 +14,14 @@ from pathlib import Path
 _HANDLER_SECONDS = 10
 
 
-def run(module: str) -> None:
-    """The imports take a second. They can swallow a SystemExit, so the handler raises none."""
+def exit_on_signals() -> None:
+    """For the second that imports take. They can swallow a SystemExit, so it raises none."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
+
+
+def run(module: str) -> None:
+    exit_on_signals()
     importlib.import_module(module).main()
 
 

@@ -10,7 +10,7 @@ from pdserve_runtime.contract import API_KEY_ENV, ROUTER_COMMAND
 
 _RBAC = "rbac.authorization.k8s.io"
 # kube-proxy sends new connections for a moment after a pod starts to stop, and tells nobody.
-_UNLISTING_SECONDS = 3
+_UNLISTING_SECONDS = 5
 
 
 def router_pod(deployment: PDDeployment, defaults: Defaults) -> Object:
