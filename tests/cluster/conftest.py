@@ -32,6 +32,11 @@ def space(shared_space):
     shared_space.clear()
 
 
+def pytest_collection_modifyitems(items):
+    """Chaos goes last: controllers take a minute to recover from its restart of the API server."""
+    items.sort(key=lambda item: item.path.name == "test_chaos.py")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """Show the state of a failed test's namespace before it is removed."""

@@ -129,8 +129,12 @@ def from_the_hub(manifest, models):
 def test_a_hung_start_reaches_the_status_and_a_restart_mends_it(space, stand_in):
     stand_in.on("decode", "hold-weights")
     space.apply(stand_in.manifest(startupTimeoutSeconds=10, router={"replicas": 0}))
-    message = space.wait_failure("StartupTimeout")
-    assert "its API does not answer" in message and "hold-weights is on" in message
+
+    def names_the_cause():  # on a busy machine, a healthy start can time out first
+        message = space.wait_failure("StartupTimeout")
+        return "its API does not answer" in message and "hold-weights is on" in message
+
+    wait_for("the cause", names_the_cause)
     stand_in.off("decode", "hold-weights")
     (runtime,) = space.wait_pod("decode", "a restart", is_ready)["status"]["containerStatuses"]
     assert runtime["restartCount"] > 0

@@ -1,6 +1,9 @@
 """A pod gets traffic only while its cache is whole."""
 
+from contextlib import suppress
+
 import pytest
+import requests
 
 from pdserve_operator.fleet import is_ready
 from pdserve_operator.objects import condition_of, name_of
@@ -114,7 +117,12 @@ def test_killing_the_engine_recovers_with_no_container_restart(space):
 
     assert wait_for("a new engine", recovered)["cache"]["incarnation"] == incarnation
     request = {"model": SERVED_NAME, "prompt": "a", "max_tokens": 1}
-    wait_for("the router to use it again", lambda: space.post("/v1/completions", request).ok)
+
+    def answers():
+        with suppress(requests.ConnectionError):  # a router with no decode pod leaves its Service
+            return space.post("/v1/completions", request).ok
+
+    wait_for("the router to use it again", answers)
     space.wait_serving()
     assert space.complete_from_a_pull() == expected
     after = space.get("pods", name_of(pod))

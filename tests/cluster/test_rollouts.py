@@ -58,7 +58,8 @@ def test_with_no_surge_old_pods_stay_through_a_delay_at_each_stage(cluster, spac
         space.apply(tiny_manifest(cache=EXACT, rollout=no_surge, **roles))
         old = space.wait_serving()["status"]["revision"]
         with Load(space, models) as load:
-            space.edit(model=OTHER_WEIGHTS, prefill=held_at("planned,allocated"))
+            patient = {"args": ["--frozen-seconds=600"]}  # or its stopped engine is replaced
+            space.edit(model=OTHER_WEIGHTS, prefill=held_at("planned,allocated") | patient)
             prefill, decode = new_pod("prefill"), new_pod("decode")
             wait_stage(prefill, "allocating the cache")
             space.signal(prefill, ENGINE, "SIGSTOP")

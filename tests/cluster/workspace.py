@@ -221,10 +221,11 @@ class Workspace:
 
     def clear(self):
         self.kubectl("delete", "pd,pdscalers,roles,secrets", "--all")
-        wait_for("the ReplicaSets to go", lambda: not self.children("replicasets"))
+        seconds = 240  # the garbage collector backs off while the API server is away
+        wait_for("the ReplicaSets to go", lambda: not self.children("replicasets"), seconds)
         # Some tests leave a lease or a long preStop hook.
         self.kubectl("delete", "pods", "--all", "--grace-period=2", "--wait=false", check=False)
-        wait_for("the children to go", lambda: not self.has_children())
+        wait_for("the children to go", lambda: not self.has_children(), seconds)
 
     def describe(self):
         shown = [self.kubectl("get", "pd,replicasets,pods", "--output=wide").stdout]

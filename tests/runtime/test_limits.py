@@ -28,7 +28,8 @@ def cap_memory(server, headroom):
 
 @pytest.fixture(scope="module")
 def served(tiny_model):
-    small = {"max_sequences": 2, "args": ["--max-waiting", str(CAPACITY - 2)]}
+    patient = "--frozen-seconds=600"  # tests stop the engine, to keep its queue full
+    small = {"max_sequences": 2, "args": ["--max-waiting", str(CAPACITY - 2), patient]}
     with (
         ModelPod(tiny_model, "prefill", **small) as prefill,
         ModelPod(tiny_model, **small) as decode,
