@@ -617,7 +617,7 @@ spec:
                 properties:
                   maxSurge:
                     default: 1
-                    description: How many pods each role may have above its replicas. A percentage rounds
+                    description: How many extra pods prefill and decode may each have. A percentage rounds
                       up.
                     maxLength: 4
                     minimum: 0
@@ -625,8 +625,8 @@ spec:
                     x-kubernetes-int-or-string: true
                   maxUnavailable:
                     default: 0
-                    description: How many Ready pods each role may have below its replicas. A percentage
-                      rounds down.
+                    description: How many Ready pods prefill and decode may each lack. A percentage rounds
+                      down.
                     maxLength: 4
                     minimum: 0
                     pattern: ^(100|[1-9]?[0-9])%$

@@ -179,9 +179,9 @@ class RouterSpec(ApiModel):
 
 class RolloutSpec(ApiModel):
     max_surge: Allowance = 1
-    """How many pods each role may have above its replicas. A percentage rounds up."""
+    """How many extra pods prefill and decode may each have. A percentage rounds up."""
     max_unavailable: Allowance = 0
-    """How many Ready pods each role may have below its replicas. A percentage rounds down."""
+    """How many Ready pods prefill and decode may each lack. A percentage rounds down."""
     restarted_at: Text | None = None
     """Any text, usually a time. A change rolls every pod onto the chart's current defaults."""
 
