@@ -14,8 +14,8 @@ _MERGE_KEYS = {
     "volumeMounts": "mountPath",
     "ports": "containerPort",
 }
-# An item of these has exactly one source, so merging two items would give an invalid one.
-_WHOLE_ITEMS = {"env", "volumes"}
+# A variable or volume has exactly one source, and a hook one action, so two cannot be merged.
+_REPLACED_WHOLE = {"env", "volumes", "preStop"}
 
 
 class TemplateError(ValueError):
@@ -42,7 +42,7 @@ def _merge_field(field: str, base: Any, patch: Any, path: str) -> Any:
     if isinstance(base, dict | list) and not isinstance(patch, type(base)):
         raise TemplateError(f"{path}: must be a {'list' if isinstance(base, list) else 'mapping'}")
     if isinstance(patch, dict):
-        merges = isinstance(base, dict) and field != "preStop"  # a hook has exactly one action
+        merges = isinstance(base, dict) and field not in _REPLACED_WHOLE
         return strategic_merge(base if merges else {}, patch, path)
     if isinstance(patch, list) and field in _MERGE_KEYS:
         return _merge_items(field, base or [], patch, path)
@@ -58,7 +58,7 @@ def _merge_items(field: str, base: list[Object], patch: list[Any], path: str) ->
         if _deletes(item):
             items.pop(item[key], None)
         else:
-            under = {} if field in _WHOLE_ITEMS else items.get(item[key], {})
+            under = {} if field in _REPLACED_WHOLE else items.get(item[key], {})
             items[item[key]] = strategic_merge(under, item, f"{path}[{index}]")
     return list(items.values())
 
