@@ -4,7 +4,7 @@ from tokenizers import Tokenizer
 
 _INCOMPLETE = "\ufffd"
 _CONTEXT = 4  # earlier tokens decoded again, since a leading space can depend on them
-_LONGEST_WAIT = 16  # tokens; by then a replacement character is really in the text
+_LONGEST_WAIT = 16  # tokens; then all is sent but the last character, which may still be completed
 
 
 class TextStream:
@@ -17,6 +17,7 @@ class TextStream:
         while _INCOMPLETE in tokenizer.decode(self._context):
             del self._context[0]
         self._pending: list[int] = []
+        self._context_unfinished = False
         self._held = ""
         self.stopped = False
 
@@ -24,11 +25,13 @@ class TextStream:
         """The text that is now safe to send."""
         self._pending.append(token)
         text = self._decode_pending()
-        if text.endswith(_INCOMPLETE) and len(self._pending) < _LONGEST_WAIT:
+        unfinished = text.endswith(_INCOMPLETE)
+        if unfinished and len(self._pending) < _LONGEST_WAIT:
             return ""
         if text:
-            self._context = self._pending
+            self._context, self._context_unfinished = self._pending, unfinished
         self._pending = []
+        text = text.removesuffix(_INCOMPLETE)
         self._held += text
         return self._release(len(text) if may_stop else 0)
 
@@ -45,6 +48,8 @@ class TextStream:
             str(self._tokenizer.decode(tokens, skip_special_tokens=self._skip_special))
             for tokens in (self._context, self._context + self._pending, self._pending)
         )
+        if self._context_unfinished:
+            before = before[:-1]
         return both[len(before) :] if both.startswith(before) else alone
 
     def _release(self, fresh: int) -> str:

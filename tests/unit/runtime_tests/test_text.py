@@ -39,6 +39,23 @@ def test_any_tokens_stream_as_they_decode(tokenizer, tokens):
     assert "".join(stream(tokenizer.inner, tokens)) == tokenizer.inner.decode(tokens)
 
 
+@pytest.mark.parametrize("count", range(20))
+def test_a_character_survives_a_long_run_of_replacement_characters(tokenizer, count):
+    text = "\ufffd" * count + "語🙂"
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    assert "".join(stream(tokenizer.inner, tokens)) == text
+
+
+def test_tokens_that_all_end_inside_a_character_stream_whole():
+    text = "語" * 50
+    ((spelled, _),) = pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str(text)
+    vocabulary = {spelled[:1]: 0, spelled[1:4]: 1, spelled[-2:]: 2}
+    straddling = Tokenizer(models.WordLevel(vocabulary))
+    straddling.decoder = decoders.ByteLevel()
+    pieces = stream(straddling, [0, *[1] * 49, 2])
+    assert "".join(pieces) == text and any(pieces[:20])
+
+
 def test_a_leading_space_survives_where_the_decoder_strips_one():
     words = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1}))
     words.pre_tokenizer, words.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
