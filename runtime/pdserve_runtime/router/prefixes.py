@@ -41,7 +41,7 @@ def prefix_hashes(body: dict[str, Any]) -> list[int]:
 
 
 def _prompt(body: dict[str, Any]) -> object:
-    return body.get("messages", body.get("prompt"))
+    return body.get("messages") or body.get("prompt")
 
 
 class RecentPrefixes:

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 from pdserve_runtime.router.endpoints import ready_addresses
 from pdserve_runtime.router.pairing import choose_route
 from pdserve_runtime.router.pods import Pod
-from pdserve_runtime.router.prefixes import prefix_hashes
+from pdserve_runtime.router.prefixes import has_chars, prefix_hashes
 
 
 def pod(role, in_flight=0):
@@ -41,3 +41,8 @@ def test_only_ready_endpoints_count_and_a_dual_stack_pod_counts_once():
         {"addressType": "IPv4", "ports": None, "endpoints": None},
     ]
     assert ready_addresses(slices) == {"127.0.0.2:8000", "[::1]:8000"}
+
+
+def test_null_messages_do_not_hide_a_prompt():
+    body = {"prompt": "x" * 1000, "messages": None}
+    assert has_chars(body, 1000) and not has_chars(body, 1001)
