@@ -65,11 +65,15 @@ class Fitter:
 
     def write_chats(self, deadline: float) -> list[Chat]:
         """The model makes up a question after an opener, and then answers it."""
+        if not self.tokenizer.has_chat_template:
+            raise ToolError("this model has no chat template, and a head is fitted on chats")
         turn = [{"role": "user", "content": "\0"}]
         template = self.tokenizer.render_chat(turn, {"add_generation_prompt": True})
         before, after = template.split("\0")
         encode = partial(self.tokenizer.encode, add_special_tokens=False)
         question_end = len(encode(before)) + QUESTION_TOKENS
+        if (needed := question_end + len(encode(after))) > LENGTH - 8:
+            raise ToolError(f"the chat template and a question take {needed} of {LENGTH} tokens")
         openers = itertools.cycle(OPENERS)
         writing: dict[int, Chat] = {}  # by cache block
         done: list[Chat] = []

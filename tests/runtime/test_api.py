@@ -12,7 +12,7 @@ import openai
 import pytest
 import requests
 
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import CHAT_TEMPLATE, write_checkpoint
 from tests.support.pods import HOST, MODEL, ModelPod, Router, VllmRouter, counted, events
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -23,6 +23,7 @@ END = 257
 @pytest.fixture(scope="module")
 def pods(tmp_path_factory):
     model = write_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=LONGEST)
+    (model / "chat_template.jinja").write_text("{{ preface }}" + CHAT_TEMPLATE)
     # With leases that never expire, a block that comes back was freed on purpose.
     settings = {"args": ["--lease-seconds=9999"], "cache": {"size_bytes": 16 << 20}}
     with ExitStack() as stack:
@@ -132,6 +133,29 @@ def test_the_end_token_obeys_min_tokens_and_ignore_eos(router):
     assert router.complete("hello", ignore_eos=True, **eager)["token_ids"] == [END] * 8
 
 
+def test_a_stop_token_ends_the_answer(router):
+    tokens = router.complete("hello")["token_ids"]
+    stopped = router.complete("hello", stop_token_ids=[tokens[9]])
+    assert stopped["token_ids"] == tokens[: tokens.index(tokens[9]) + 1]
+    assert stopped["finish_reason"] == "stop"
+
+
+def test_special_tokens_are_spelled_only_on_request(router):
+    eager = {"logit_bias": {str(END): 100}, "max_tokens": 2, "ignore_eos": True}
+    assert router.complete("hello", **eager)["text"] == ""
+    assert router.complete("hello", skip_special_tokens=False, **eager)["text"] == "<|im_end|>" * 2
+
+
+def test_the_chat_template_gets_the_requests_roles_and_variables(router):
+    def answer(role):
+        return chat(router, [{"role": role, "content": "be brief"}, *HELLO]).choices[0].message
+
+    assert answer("developer") == answer("system") != answer("user")
+    bare = chat(router, extra_body={"add_generation_prompt": False})
+    prefaced = chat(router, extra_body={"chat_template_kwargs": {"preface": "abc"}})
+    assert (bare.usage.prompt_tokens, prefaced.usage.prompt_tokens) == (13, 27)
+
+
 @pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty", "repetition_penalty"])
 def test_a_penalty_cuts_repeats(router, penalty):
     plain = router.complete("hello", max_tokens=100)["token_ids"]
@@ -166,11 +190,13 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"tools": [{"type": "function"}]}, "tools", "does not support tools"),
         ({"messages": IMAGE}, "messages", "image_url"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "JSON schema"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs", "does not support prompt logprobs"),
         ({"temperature": -1}, "temperature", ">= 0"),
         ({"max_tokens": "many"}, "max_tokens", "Expected `int"),
         ({"messages": None}, "messages", "missing"),
         ({"messages": []}, "messages", "length >= 1"),
         ({"max_tokens": LONGEST}, "messages", f"is {LONGEST} tokens, but the prompt has 24"),
+        ({"prompt": [1] * LONGEST, "max_tokens": 9}, "prompt", "so no answer fits"),
         ({"max_tokens": 2, "min_tokens": 3}, "min_tokens", "above"),
         ({"logit_bias": {"258": 1}}, "logit_bias", "outside the vocabulary"),
         ({"prompt": [1, 258]}, "prompt", "outside the vocabulary"),

@@ -1,8 +1,12 @@
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.children import start_engine
 
 SCRIPT = Path(__file__).parents[2] / "hack" / "fit-mtp"
@@ -27,3 +31,15 @@ def test_the_engine_drafts_with_a_fitted_head(tiny_model, tmp_path, new_socket, 
     again = fit(tiny_model, "--out", tmp_path)
     assert again.returncode == 1 and "model.safetensors exists" in again.stderr
     assert (tmp_path / "model.safetensors").read_bytes() == head
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [("", "has no chat template, and"), ("x" * 200 + CHAT_TEMPLATE, "take 243 of 160 tokens")],
+    ids=["none", "long"],
+)
+def test_a_template_that_it_cannot_use_is_named(tiny_model, tmp_path, template, words):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(template)
+    done = fit(folder, "--out", tmp_path / "head")
+    assert done.returncode == 1 and words in done.stderr

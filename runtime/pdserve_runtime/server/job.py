@@ -137,10 +137,10 @@ def _sampling(request: AnyRequest, prompt: list[int], served: Served) -> Samplin
     _check_tokens(field, prompt, served)
     room = served.max_length - len(prompt)
     asked = request.max_completion_tokens or request.max_tokens
-    if room < (asked or 1):
-        raise _too_long(
-            field, served, f"the prompt has {len(prompt)} and the answer needs {asked or 1}"
-        )
+    if room < 1:
+        raise _too_long(field, served, f"the prompt has {len(prompt)}, so no answer fits")
+    if asked and room < asked:
+        raise _too_long(field, served, f"the prompt has {len(prompt)} and the answer needs {asked}")
     max_tokens = asked or (
         room if chat else min(room, max(_COMPLETION_MAX_TOKENS, request.min_tokens))
     )

@@ -102,7 +102,6 @@ _LACKING: dict[str, tuple[str, tuple[object, ...]]] = {
     "suffix": ("insertion", ()),
     "best_of": ("best_of", (1,)),
     "use_beam_search": ("beam search", ()),
-    "prompt_logprobs": ("prompt logprobs", ()),
     "continue_final_message": ("continuing a message", ()),
     "chat_template": ("templates sent with a request", ()),
 }
@@ -114,6 +113,8 @@ def parse_request(body: dict[str, Any], kind: type[Kind]) -> Kind:
     for field, (feature, harmless) in _LACKING.items():
         if body.get(field) and body[field] not in harmless:
             raise _lacking(field, feature)
+    if body.get("prompt_logprobs") is not None:  # even 0 asks for the prompt tokens' own
+        raise _lacking("prompt_logprobs", "prompt logprobs")
     # Clients send null for "use the default".
     given = {field: value for field, value in body.items() if value is not None}
     try:

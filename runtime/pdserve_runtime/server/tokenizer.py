@@ -72,6 +72,10 @@ class ModelTokenizer:
             return bytes.fromhex(piece[3:5])
         return piece.replace("\u2581", " ").encode()
 
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
+
     def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self._template is None:
             raise ApiError(400, "this model has no chat template; use /v1/completions")
