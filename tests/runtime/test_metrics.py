@@ -1,5 +1,6 @@
 """What a scraper reads from real pods."""
 
+from tests.support.checkpoints import write_checkpoint
 from tests.support.pods import MODEL, ModelPod, Router, events
 
 
@@ -25,6 +26,7 @@ def test_pods_count_their_work_and_name_their_transport(tiny_model, backend, kee
         "vllm:e2e_request_latency_seconds_count": 2,
         "vllm:inter_token_latency_seconds_count": 46 - status.counters.drafts_accepted,
         "vllm:spec_decode_num_draft_tokens_total": status.counters.drafts_proposed,
+        "vllm:spec_decode_num_accepted_tokens_total": status.counters.drafts_accepted,
         "vllm:kv_cache_usage_perc": 0,
         "vllm:num_requests_running": 0,
         "pdserve_kv_transfer_seconds_count": 2,
@@ -43,3 +45,14 @@ def test_pods_count_their_work_and_name_their_transport(tiny_model, backend, kee
         "pdserve_router_requests_in_flight 0.0",
         "pdserve_router_time_to_first_token_seconds_count 1.0",
     } <= lines
+
+
+def test_gauges_show_the_work_in_hand(tmp_path, keep):
+    model = write_checkpoint(tmp_path, max_position_embeddings=8192)
+    pod = keep(ModelPod(model, max_sequences=1, cache={"size_bytes": 16 << 20})).wait_ready()
+    body = {"prompt": "hello", "max_tokens": 8000, "ignore_eos": True, "stream": True, "n": 3}
+    with pod.post(**body):
+        pod.wait_status(lambda status: status.counters.generated_tokens, "a token")
+        found = pod.metrics()
+    assert [found[f"vllm:num_requests_{state}"].value for state in ("running", "waiting")] == [1, 2]
+    assert 0 < found["vllm:kv_cache_usage_perc"].value < 1

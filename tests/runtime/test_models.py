@@ -90,7 +90,7 @@ def test_mimo_matches_and_drafts_with_its_own_head(tmp_path, new_socket, keep):
     (tmp_path / "head").mkdir()
     save_file(weights, tmp_path / "head" / "model.safetensors")
 
-    speculative = {"method": "mtp", "model": str(tmp_path / "head")}
+    speculative = {"method": "mtp", "model": str(tmp_path / "head"), "tokens": 4}
     engine = start_engine(keep, folder, new_socket(), speculative=speculative)
     outputs = assert_same_probabilities(engine, folder)
 
@@ -98,16 +98,21 @@ def test_mimo_matches_and_drafts_with_its_own_head(tmp_path, new_socket, keep):
     before_norm = []
     main.model.norm.register_forward_hook(lambda _, given, __: before_norm.append(given[0]))
     main(tokens[:, :-1])
-    embedded = head.token_layernorm(main.model.embed_tokens(tokens[:, 1:]))
-    joined = head.input_proj(torch.cat([head.hidden_layernorm(before_norm[0]), embedded], -1))
-    rotation = main.model.rotary_emb(joined, torch.arange(joined.shape[1])[None])
-    expected = main.lm_head(head.final_layernorm(head(joined, position_embeddings=rotation)))[0]
+
+    def drafts_after(known, count):
+        """Each draft, with the head's output that gave it, is the head's next input."""
+        hidden, following = before_norm[0][:, : known - 1], tokens[:, 1:known]
+        for _ in range(count):
+            embedded = head.token_layernorm(main.model.embed_tokens(following))
+            joined = head.input_proj(torch.cat([head.hidden_layernorm(hidden), embedded], -1))
+            rotation = main.model.rotary_emb(joined, torch.arange(joined.shape[1])[None])
+            last = head.final_layernorm(head(joined, position_embeddings=rotation))[:, -1:]
+            hidden = torch.cat([hidden, last], 1)
+            following = torch.cat([following, main.lm_head(last).argmax(-1)], 1)
+        return following[0, known - 1 :].tolist()
 
     known = len(PROMPT)
-    checked = 0
     for output in outputs:
-        if output.drafts:
-            assert output.drafts == [expected[known - 2].argmax()]
-            checked += 1
+        assert output.drafts == drafts_after(known, len(output.drafts))
         known += len(output.tokens)
-    assert checked >= 10
+    assert sum(len(output.drafts) == 4 for output in outputs) >= 10
