@@ -29,10 +29,12 @@ class Load:
     gap_p99: float
     first_token: float
     tokens_per_second: float
+    first_pod_busy: float
 
 
 @contextmanager
-def deployment(*roles: str) -> Iterator[Router]:
+def deployment(*roles: str) -> Iterator[tuple[Router, psutil.Process]]:
+    """The router, and the first pod's engine."""
     with ExitStack() as stack:
         settings = {
             "args": ["--threads=1", "--prefill-chunk=256"],
@@ -49,7 +51,7 @@ def deployment(*roles: str) -> Iterator[Router]:
             ):
                 for thread in process.threads():
                     os.sched_setaffinity(thread.id, {core})
-        yield router
+        yield router, pods[0].child("engine")
 
 
 def token_times(router: Router, prompt: list[int], count: int) -> list[float]:
@@ -67,7 +69,14 @@ def first_token(router: Router, prompt: list[int]) -> float:
     return first - sent
 
 
-def run_load(router: Router, prompts: list[list[int]], interval: float) -> Load:
+def cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return float(times.user + times.system)
+
+
+def run_load(
+    router: Router, engine: psutil.Process, prompts: list[list[int]], interval: float
+) -> Load:
     stop = threading.Event()
 
     def stream(index: int) -> list[list[float]]:
@@ -80,29 +89,30 @@ def run_load(router: Router, prompts: list[list[int]], interval: float) -> Load:
     with ThreadPoolExecutor(STREAMS + len(prompts)) as pool:
         streams = [pool.submit(stream, index) for index in range(STREAMS)]
         time.sleep(interval)
-        start = time.perf_counter()
+        start, cpu_before = time.perf_counter(), cpu_seconds(engine)
         arrivals = []
         for prompt in prompts:
             arrivals.append(pool.submit(first_token, router, prompt))
             time.sleep(interval)
         end = time.perf_counter()
+        busy = (cpu_seconds(engine) - cpu_before) / (end - start)
         stop.set()
     answers = [answer for stream in streams for answer in stream.result()]
     gaps = [b - a for answer in answers for a, b in itertools.pairwise(answer) if start < b < end]
     first = statistics.median(arrival.result() for arrival in arrivals)
-    return Load(float(np.percentile(gaps, 99)), first, len(gaps) / (end - start))
+    return Load(float(np.percentile(gaps, 99)), first, len(gaps) / (end - start), busy)
 
 
 def main() -> int:
     passages = workload.passages(LONG_PROMPT)
-    with deployment("prefill", "decode") as router:
+    with deployment("prefill", "decode") as (router, engine):
         repeated = list(itertools.islice(passages, 5))
         pairs = [(first_token(router, p), first_token(router, p)) for p in repeated]
         cold, again = (statistics.median(times) for times in zip(*pairs, strict=True))
         prompts = list(itertools.islice(passages, LONG_PROMPTS))
-        split = run_load(router, prompts, cold / PREFILL_BUSY)
-    with deployment("decode", "decode") as router:
-        mixed = run_load(router, prompts, cold / PREFILL_BUSY)
+        split = run_load(router, engine, prompts, cold / PREFILL_BUSY)
+    with deployment("decode", "decode") as (router, engine):
+        mixed = run_load(router, engine, prompts, cold / PREFILL_BUSY)
 
     rows = []
     for name, load in (("1 prefill + 1 decode", split), ("2 pods that do both", mixed)):
@@ -112,6 +122,7 @@ def main() -> int:
             Row(f"{name}: streamed", load.tokens_per_second, "tokens/s"),
         ]
     rows += [
+        Row("The prefill pod's core was busy", split.first_pod_busy * 100, "%"),
         Row("p99 gap, split over mixed", split.gap_p99 / mixed.gap_p99, at_most=1 / 3),
         Row("First token of 1,024: cold", cold * 1e3, "ms"),
         Row("First token of 1,024: sent again", again * 1e3, "ms"),
