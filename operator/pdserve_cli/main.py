@@ -71,6 +71,8 @@ def render(
         if explain:
             from pdserve_cli.explain import explain as cost
 
+            if model_folder and len({one.spec.model.name for one in deployments}) > 1:
+                _fail(f"{file} has several models; with --model-folder, choose one by --name")
             costs = [cost(one, gpu_memory, model_folder) for one in deployments]
             typer.echo("\n\n".join(one.text for one in costs))
             if not all(one.fits for one in costs):
@@ -181,8 +183,9 @@ def operator(
 
 
 def kubectl_plugin() -> None:
-    """`kubectl pd` is `pdserve`, with `status` as its default command."""
+    """`kubectl pd` is `pdserve` without `operator`, and with `status` as its default command."""
     known = {command.callback.__name__ for command in app.registered_commands if command.callback}
+    known.remove("operator")  # a likely name, and a second operator would fight the first
     words = sys.argv[1:]
     takes_a_value = {"-n", "--namespace", "-o", "--output", "--context", "--kubeconfig"}
     for index, word in enumerate(words):

@@ -12,7 +12,9 @@ from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 from kubernetes.aio.dynamic import DynamicClient
 from kubernetes.aio.dynamic.exceptions import DynamicApiError
+from kubernetes.config import ConfigException
 
+from pdserve_operator import kubeconfig
 from pdserve_operator.api import names
 from pdserve_operator.objects import Object, name_of, slim, uid_of, version_of
 
@@ -149,8 +151,9 @@ async def connect() -> AsyncIterator[Kube]:
         if "KUBERNETES_SERVICE_HOST" in os.environ:
             config.load_incluster_config(settings)  # type: ignore[no-untyped-call]
         else:
+            kubeconfig.require_one_current_context()
             await config.load_kube_config(client_configuration=settings)  # type: ignore[no-untyped-call]
-    except config.ConfigException as error:
+    except (config.ConfigException, ConfigException) as error:
         raise StartError(f"no credentials for a cluster: {error}") from error
     async with ApiClient(settings) as client:
         yield Kube(client)

@@ -10,6 +10,8 @@ ADVICE = {
     "DecodeOnly": "No Ready decode pod has a Ready prefill pod of its revision, so they do both"
     " halves. Look at the prefill pods.",
     "ScaledToZero": "Give decode and the router replicas, and with FastDeploy prefill too.",
+    "NotObserved": "If this lasts, check that the operator runs, and that `watchNamespace` covers"
+    " this namespace.",
     "InvalidSpec": "Correct the field that is named. `pdserve render FILE` checks a file.",
     "ChildRejected": "The API server refuses what the spec renders to, usually because of"
     " `podTemplate`. `pdserve render FILE` finds typos in it.",

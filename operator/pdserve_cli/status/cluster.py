@@ -10,13 +10,9 @@ from typing import Any
 
 import urllib3
 from kubernetes import client, config
-from kubernetes.config.kube_config import (
-    KUBE_CONFIG_DEFAULT_LOCATION,
-    KubeConfigLoader,
-    KubeConfigMerger,
-)
 from kubernetes.stream import portforward
 
+from pdserve_operator import kubeconfig
 from pdserve_operator.api.names import DEPLOYMENT_LABEL, FETCH_CONTAINER, KIND
 from pdserve_operator.kube import ApiError, resource_path, server_message
 from pdserve_operator.objects import Object, name_of, uid_of
@@ -27,13 +23,10 @@ _TUNNELS = 16
 
 
 class Cluster:
-    def __init__(self, kubeconfig: str | None, context: str | None) -> None:
+    def __init__(self, files: str | None, context: str | None) -> None:
         self._settings = client.Configuration()
         try:
-            merged = KubeConfigMerger(kubeconfig or KUBE_CONFIG_DEFAULT_LOCATION)
-            if merged.config is None:
-                raise config.ConfigException("no kubeconfig was found")
-            loader = KubeConfigLoader(merged.config, context, config_base_path=None)
+            loader = kubeconfig.loader(files, context)
             loader.load_and_set(self._settings)
         except config.ConfigException as error:
             raise ApiError(None, f"no credentials for a cluster: {error}") from error

@@ -16,11 +16,6 @@ from pdserve_operator.objects import Object, condition_of, is_terminating, name_
 from pdserve_operator.status import Finding, pod_failure, waiting_for
 from pdserve_runtime.contract import PodStatus
 
-_NO_OPERATOR = (
-    "the operator has not seen this spec yet",
-    "If this lasts, check that the operator runs, and that `watchNamespace` covers this namespace.",
-)
-
 
 class _Model(BaseModel):
     model_config = ConfigDict(
@@ -78,18 +73,21 @@ def deployment_report(deployment: Object, pods: list[PodReport]) -> DeploymentRe
     ready, progressing = (condition_of(deployment, kind) for kind in ("Ready", "Progressing"))
     told = progressing if progressing.get("status") == "True" else ready
     reason, message = told.get("reason", ""), told.get("message", "")
-    problem = None if reason == "Serving" else _problem(Finding(reason, message), "POD")
+    serves = ready.get("status") == "True"
     if status.get("observedGeneration") != metadata["generation"]:
-        reason, (message, advice) = "NotObserved", _NO_OPERATOR
-        problem = Problem(reason=reason, message=message, advice=advice)
+        reason, message = "NotObserved", "the operator has not seen this spec yet"
+    # With the operator down, the stored condition outlives the pods.
+    if serves and (lost := {"decode", "router"} - {pod.role for pod in pods if pod.ready}):
+        serves, reason = False, "NotObserved"
+        message = f"no {min(lost)} pod is Ready, which the operator has not seen yet"
     return DeploymentReport(
         namespace=metadata["namespace"],
         name=metadata["name"],
         revision=status.get("revision"),
-        ready=ready.get("status") == "True",
+        ready=serves,
         reason=reason,
         message=message,
-        problem=problem,
+        problem=None if reason == "Serving" else _problem(Finding(reason, message), "POD"),
         pods=pods,
     )
 

@@ -59,3 +59,11 @@ def test_it_shows_when_only_fp8_would_fit(explain, tmp_path):
 
 def test_weights_on_a_volume_need_a_folder_here(explain):
     assert "--model-folder" in explain("weights-on-pvc", folder=()).stderr
+
+
+def test_one_folder_does_not_stand_for_two_models(explain, tmp_path):
+    first = (REPO / "examples/one-gpu.yaml").read_text()
+    second = first.replace("name: chat", "name: other").replace("Qwen3-8B", "Qwen3-32B")
+    (tmp_path / "two.yaml").write_text(f"{first}---\n{second}")
+    assert "choose one by --name" in explain(tmp_path / "two").stderr
+    assert explain(tmp_path / "two", "--name=chat").exit_code == 0
