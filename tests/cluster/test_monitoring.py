@@ -4,18 +4,16 @@ Neither the Prometheus Operator nor KEDA runs here. `scrape_jobs` does the forme
 """
 
 import json
-import math
 import os
 import re
-import sys
-from pathlib import Path
 
 import pytest
 import yaml
 
 from tests.cluster.cluster import wait_for
 from tests.cluster.workspace import SERVED_NAME, Workspace, tiny_manifest
-from tests.support.pods import HOST, Server, events, free_port
+from tests.support.pods import events
+from tests.support.prometheus import Prometheus
 from tests.unit.operator_tests.builders import REPO
 from tests.unit.operator_tests.test_packaging import chart_objects, of_kind
 
@@ -57,28 +55,10 @@ def scrape_jobs(monitor):
         }
 
 
-class Prometheus(Server):
-    def __init__(self, folder):
-        jobs = [job for monitor in of_kind(CHART, "PodMonitor") for job in scrape_jobs(monitor)]
-        often = {"scrape_interval": "1s", "evaluation_interval": "1s"}
-        config = {"global": often, "scrape_configs": jobs, "rule_files": ["rules.yaml"]}
-        (folder / "rules.yaml").write_text(json.dumps(RULES))
-        (folder / "config.yaml").write_text(json.dumps(config))
-        port = free_port()
-        flags = [f"--config.file={folder}/config.yaml", f"--storage.tsdb.path={folder}/data"]
-        program = Path(sys.executable).with_name("prometheus")
-        super().__init__([program, *flags, f"--web.listen-address={HOST}:{port}"], port)
-
-    def values(self, query):
-        answer = self.get("/api/v1/query", query=query).json()
-        assert answer["status"] == "success", (query, answer)
-        found = [float(series["value"][1]) for series in answer["data"]["result"]]
-        return [value for value in found if not math.isnan(value)]
-
-
 @pytest.fixture
 def prometheus(tmp_path):
-    with Prometheus(tmp_path) as server:
+    jobs = [job for monitor in of_kind(CHART, "PodMonitor") for job in scrape_jobs(monitor)]
+    with Prometheus(tmp_path, jobs, RULES) as server:
         yield server.wait_ready("/-/ready")
 
 

@@ -55,7 +55,20 @@ kind: PrometheusRule
 metadata:
   name: {{ .Release.Name }}
   {{- include "pdserve.monitoringMetadata" . | nindent 2 }}
-spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- $alerts := .Files.Get "files/alerts.yaml" | fromYaml }}
+{{- /* Other releases share the Prometheus: alert on this one's operator and namespace alone. */}}
+{{- with .Values.watchNamespace }}
+{{- $here := printf `label_replace(vector(1), "namespace", %q, "", "")` . }}
+{{- $leader := printf `pdserve_operator_leader{namespace=%q, pod=~"%s-.*"}` $.Release.Namespace (include "pdserve.name" $) }}
+{{- range (first $alerts.groups).rules }}
+{{- if eq .alert "PDOperatorAbsent" }}
+{{- $_ := set . "expr" (replace "pdserve_operator_leader" $leader .expr) }}
+{{- else }}
+{{- $_ := set . "expr" (printf "(%s) and on (namespace) %s" .expr $here) }}
+{{- end }}
+{{- end }}
+{{- end }}
+spec: {{- toYaml $alerts | nindent 2 }}
 {{- end }}
 
 {{- if .Values.monitoring.dashboard }}
