@@ -10,6 +10,7 @@ from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.children import start_engine
 
 SCRIPT = Path(__file__).parents[2] / "hack" / "fit-mtp"
+CHANCE = 1 / 258  # of a guess from the tiny model's vocabulary
 
 
 def fit(*args):
@@ -20,12 +21,13 @@ def fit(*args):
 def test_the_engine_drafts_with_a_fitted_head(tiny_model, tmp_path, new_socket, keep):
     done = fit(tiny_model, "--out", tmp_path, "--minutes", "0.3")
     assert done.returncode == 0, done.stderr
-    assert re.search(r"acceptance on \d+ unseen prompts: [\d.]+%", done.stdout)
+    reported = re.search(r"acceptance on \d+ unseen prompts: ([\d.]+)%", done.stdout)
+    assert float(reported[1]) / 100 > 10 * CHANCE
 
     speculative = {"method": "mtp", "model": str(tmp_path)}
     engine = start_engine(keep, tiny_model, new_socket(), speculative=speculative).warm()
     engine.run([[256, index, 5, 6] for index in range(20)], max_tokens=100)
-    assert engine.counted["drafts_accepted"] > 0
+    assert engine.counted["drafts_accepted"] > 5 * CHANCE * engine.counted["drafts_proposed"]
 
     head = (tmp_path / "model.safetensors").read_bytes()
     again = fit(tiny_model, "--out", tmp_path)
