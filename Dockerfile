@@ -2,8 +2,8 @@
 #
 #   docker build --target runtime --tag REGISTRY/runtime:TAG .
 #
-# For a private index or CA, add `--secret id=pip.conf,src=FILE` and `--secret id=ca.crt,src=FILE`;
-# pip.conf names the latter as `cert = /run/secrets/ca.crt`. Neither stays in an image.
+# For mirrors and their CA, add `--secret id=NAME,src=FILE` for pip.conf, sources.list and ca.crt;
+# pip.conf names the last as `cert = /run/secrets/ca.crt`. None stays in an image.
 
 # Any Debian or Ubuntu image with Python 3.11 to 3.13. It needs no CUDA: Paddle's GPU wheels bring
 # the libraries, and the node's container runtime brings the driver.
@@ -42,8 +42,13 @@ RUN --mount=type=secret,id=pip.conf --mount=type=secret,id=ca.crt \
     cd /opt/pdserve/requirements && pip install -c constraints.txt -r base.txt
 
 FROM dependencies AS paddle-libraries
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends libgomp1 \
+RUN --mount=type=secret,id=sources.list --mount=type=secret,id=ca.crt,mode=0444 \
+    secrets=/run/secrets && if [ -s $secrets/sources.list ]; then \
+        set -- -oDir::Etc::SourceList=$secrets/sources.list -oDir::Etc::SourceParts=/dev/null; \
+        [ ! -s $secrets/ca.crt ] || set -- "$@" -oAcquire::https::CaInfo=$secrets/ca.crt; \
+    fi \
+    && apt-get "$@" update --error-on=any \
+    && apt-get "$@" install --yes --no-install-recommends libgomp1 \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/*
 
 # In each target our own code is the last step, so that an edit rebuilds one small layer.
