@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import logging
 import math
 import time
 from dataclasses import dataclass, field
@@ -191,6 +192,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="the folder to write the head to")
     parser.add_argument("--minutes", type=float, default=24, help="to write and train for")
     args = parser.parse_args()
+    logging.disable(logging.INFO)  # Paddle turns it on for all, and the hub logs every request
     file = args.out / "model.safetensors"
     if file.exists():
         raise ToolError(f"{file} exists; remove it, or name another folder")
