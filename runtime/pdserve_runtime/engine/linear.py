@@ -7,23 +7,24 @@ import paddle
 from paddle import Tensor, _C_ops
 
 from pdserve_runtime.engine.tensors import to_device
-
-# On CPU, MKL repacks a matrix for every product of two rows or more, which costs as much as the
-# product itself. It streams a matrix that is this narrow instead.
-_PANEL = 16
+from pdserve_runtime.engine.tuning import panel_widths
 
 
 class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.outputs, self._inputs = weight.shape
         self._bias = bias
+        # On CPU, MKL repacks a matrix for every product of two rows or more, which costs as much
+        # as the product itself. It streams narrow panels instead.
         frozen_on_cpu = weight.place.is_cpu_place() and weight.stop_gradient
-        self._panels = self.outputs // _PANEL if frozen_on_cpu and not self.outputs % _PANEL else 0
+        widths = panel_widths() if frozen_on_cpu else ()
+        self._lanes = next((width for width in widths if not self.outputs % width), 0)
+        self._panels = self._lanes and self.outputs // self._lanes
         if self._panels:
             # numpy's transpose is several times faster than Paddle's.
-            panels = np.from_dlpack(weight).reshape(-1, _PANEL, self._inputs).swapaxes(1, 2)
+            panels = np.from_dlpack(weight).reshape(-1, self._lanes, self._inputs).swapaxes(1, 2)
             weight = paddle.from_dlpack(np.ascontiguousarray(panels))
-            self._bias = None if bias is None else bias.reshape([self._panels, 1, _PANEL])
+            self._bias = None if bias is None else bias.reshape([self._panels, 1, self._lanes])
         self._weight = weight
 
     def __call__(self, rows: Tensor) -> Tensor:
@@ -37,7 +38,7 @@ class Linear:
     def to_rows(self, product: Tensor, width: int) -> Tensor:
         """In the order of token, then output, as rows of `width`."""
         if self._panels and (count := product.shape[1]) > 1:
-            pieces = _C_ops.reshape_(product, [-1, _PANEL])
+            pieces = _C_ops.reshape_(product, [-1, self._lanes])
             product = _C_ops.gather(pieces, _by_row(self._panels, count), 0)
         return _C_ops.reshape_(product, [-1, width])
 
@@ -45,7 +46,7 @@ class Linear:
         """Rows of the original matrix, which makes it an embedding too."""
         if not self._panels:
             return _C_ops.gather(self._weight, to_device(np.array(outputs)), 0)
-        panel, lane = np.divmod(outputs, _PANEL)
+        panel, lane = np.divmod(outputs, self._lanes)
         return to_device(np.from_dlpack(self._weight)[panel, :, lane])
 
 
