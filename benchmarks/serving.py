@@ -20,7 +20,7 @@ from tests.support.pods import ModelPod, Router, events
 from tests.support.reference import smollm_folder
 
 STREAMS, STREAM_TOKENS = 4, 200
-LONG_PROMPT, LONG_PROMPTS = 1024, 12
+LONG_PROMPT, LONG_PROMPTS, TRIAL_PROMPTS = 1024, 12, 5
 PREFILL_BUSY = 0.7
 
 
@@ -109,10 +109,14 @@ def main() -> int:
         repeated = list(itertools.islice(passages, 5))
         pairs = [(first_token(router, p), first_token(router, p)) for p in repeated]
         cold, again = (statistics.median(times) for times in zip(*pairs, strict=True))
+        # Prefill is slower while the other core works, so a trial under load sets the pace.
+        slack = 2 * cold
+        trial = run_load(router, engine, list(itertools.islice(passages, TRIAL_PROMPTS)), slack)
+        interval = slack * trial.first_pod_busy / PREFILL_BUSY
         prompts = list(itertools.islice(passages, LONG_PROMPTS))
-        split = run_load(router, engine, prompts, cold / PREFILL_BUSY)
+        split = run_load(router, engine, prompts, interval)
     with deployment("decode", "decode") as (router, engine):
-        mixed = run_load(router, engine, prompts, cold / PREFILL_BUSY)
+        mixed = run_load(router, engine, prompts, interval)
 
     rows = []
     for name, load in (("1 prefill + 1 decode", split), ("2 pods that do both", mixed)):
@@ -128,7 +132,7 @@ def main() -> int:
         Row("First token of 1,024: sent again", again * 1e3, "ms"),
         Row("Again over cold", again / cold, at_most=1 / 8),
     ]
-    title = f"{STREAMS} streams, and a 1,024-token prompt every {cold / PREFILL_BUSY:.1f} s"
+    title = f"{STREAMS} streams, and a 1,024-token prompt every {interval:.1f} s"
     return report(title, rows)
 
 
