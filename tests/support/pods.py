@@ -69,7 +69,7 @@ class Server:
     def __init__(self, command, port, env=None):
         self.port = port
         self.url = f"http://{HOST}:{port}"
-        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             command,
             env=os.environ | {FORMAT_ENV: "text"} | (env or {}),
@@ -93,8 +93,9 @@ class Server:
 
     @property
     def log(self):
-        self._log.seek(0)
-        return self._log.read()
+        # The process shares this file's offset, so after a seek it would overwrite its own lines.
+        file = self._log.fileno()
+        return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
 
     def get(self, path, **params):
         """None while nothing listens."""
