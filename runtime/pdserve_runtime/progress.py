@@ -1,8 +1,10 @@
 """Tells how far a long job is. Each report becomes a write to the API server, so they are few."""
 
 import math
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 _EVERY_SECONDS = 3
 
@@ -19,3 +21,24 @@ def throttled(report: Report) -> Report:
             report(words)
 
     return sometimes
+
+
+@contextmanager
+def watched(describe: Callable[[], str], report: Report) -> Iterator[None]:
+    """For a job that may stall, and then cannot tell where it stands."""
+    ended = threading.Event()
+
+    def watch() -> None:
+        told = ""
+        while not ended.wait(_EVERY_SECONDS):
+            if (words := describe()) != told:
+                report(words)
+                told = words
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()  # a late report would hide the stage that follows

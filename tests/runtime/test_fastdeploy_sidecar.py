@@ -13,6 +13,9 @@ import pytest
 from pdserve_operator.render.fastdeploy_command import fastdeploy_config
 from pdserve_runtime.contract import CONFIG_ENV, FETCH_COMMAND
 from tests.support.fastdeploy_pods import FastDeployPod, fastdeploy_spec
+from tests.support.hub_stand_in import TOKEN, Hub
+from tests.support.pods import HOST, Server
+from tests.support.waiting import wait_for
 from tests.unit.operator_tests.builders import deployment
 
 FP8 = {"cache": {"dtype": "block_wise_fp8"}}
@@ -156,19 +159,44 @@ def test_the_mtp_head_is_looked_for_in_the_models_mtp_folder(tiny_model):
         assert f"{tiny_model}/mtp" in message and "speculative.model" in message
 
 
+def fetch_container(name, link, **source):
+    """The init container's command and environment."""
+    spec = fastdeploy_spec(name, source=source)
+    config = fastdeploy_config(deployment(**spec), "decode").model_dump()
+    config["fastdeploy"]["modelFolder"] = str(link)
+    return [sys.executable, *FETCH_COMMAND[1:]], {CONFIG_ENV: json.dumps(config)}
+
+
 def test_a_hub_model_is_linked_where_the_command_line_points(tiny_model, tmp_path):
     commit, link = "a" * 40, tmp_path / "weights/model"
     snapshot = shutil.copytree(tiny_model, tmp_path / "hub/models--org--tiny/snapshots" / commit)
 
     def fetch(name):
-        spec = fastdeploy_spec(name, source={"revision": commit})
-        config = fastdeploy_config(deployment(**spec), "decode").model_dump()
-        config["fastdeploy"]["modelFolder"] = str(link)
-        env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
-        env = os.environ | env | {CONFIG_ENV: json.dumps(config)}
-        command = [sys.executable, *FETCH_COMMAND[1:]]
+        command, env = fetch_container(name, link, revision=commit)
+        env = os.environ | env | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
 
     assert fetch("org/tiny").returncode == 0 and link.resolve() == snapshot
     failed = fetch("org/absent")
     assert failed.returncode == 1 and "ModelNotFound: org/absent" in failed.stderr
+
+
+@pytest.mark.parametrize(
+    ("files", "progress"),
+    [
+        ({"model.safetensors": 1}, "0 MB, 0 of 1 files"),
+        ({"model.safetensors": 1, "a.json": 2_000_000, "b.json": 3_000_000}, "5 MB, 2 of 3 files"),
+    ],
+)
+def test_a_download_that_stalls_tells_how_far_it_came(tmp_path, keep, files, progress):
+    for name, size in files.items():
+        (tmp_path / name).write_bytes(bytes(size))
+    hub, link = keep(Hub(HOST, tmp_path)), tmp_path / "weights/model"
+    command, env = fetch_container("org/tiny", link)
+    env |= {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HUB_CACHE": str(tmp_path / "hub")}
+    fetch = keep(Server(command, 0, env))
+    wait_for(lambda: f"fetching org/tiny: {progress}" in fetch.log, progress)
+
+    hub.weights_may_go.set()
+    assert fetch.process.wait(60) == 0
+    assert {path.name: path.stat().st_size for path in link.iterdir()} == files

@@ -8,7 +8,7 @@ from typing import Any
 from pdserve_runtime.checkpoint.architecture import read_architecture
 from pdserve_runtime.contract import is_hub_id
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.progress import Report, throttled
+from pdserve_runtime.progress import Report, watched
 
 _MODEL_FILES = ["*.json", "*.jinja", "*.safetensors"]
 
@@ -32,24 +32,27 @@ def fetch_repository(name: str, revision: str | None, report: Report) -> Path:
     return _fetch(name, revision, None, report)
 
 
-def _bars_for(report: Report) -> Any:
-    """The client tells its progress only to progress bars. It learns the total size as it goes."""
+def _hidden_bar(bars: list[Any]) -> Any:
+    """The client tells its progress only to progress bars. These join `bars`, and draw nothing."""
     from huggingface_hub.utils.tqdm import tqdm
-
-    bars: list[Any] = []
 
     class Bar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            shown = {"disable": False, "leave": False, "file": io.StringIO(), "miniters": 1}
-            super().__init__(*arguments, **options | shown)  # type: ignore[no-untyped-call]
+            hidden = {"disable": False, "leave": False, "file": io.StringIO()}
+            super().__init__(*arguments, **options | hidden)  # type: ignore[no-untyped-call]
             bars.append(self)
 
         def display(self, *_: object, **__: object) -> None:
-            if done := max((bar.n for bar in bars if bar.unit == "B"), default=0):
-                files = [f", {bar.n} of {bar.total} files" for bar in bars if bar.unit != "B"]
-                report(f"{done / 1e6:.0f} MB{''.join(files)}")
+            pass
 
     return Bar
+
+
+def _progress(bars: list[Any]) -> str:
+    """It gives no total size, since the client learns that only as it goes."""
+    done = max((bar.n for bar in bars if bar.unit == "B"), default=0)
+    files = [f", {bar.n} of {bar.total} files" for bar in bars if bar.unit != "B"]
+    return f"{done / 1e6:.0f} MB{''.join(files)}"
 
 
 def _fetch(
@@ -64,17 +67,18 @@ def _fetch(
     import huggingface_hub  # slow to import, and a local model needs none of it
 
     offline = huggingface_hub.is_offline_mode()
+    bars: list[Any] = []
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
+        with watched(lambda: _progress(bars), report or (lambda _: None)):
+            folder = huggingface_hub.snapshot_download(
                 name,
                 revision=revision,
                 allow_patterns=patterns,
                 ignore_patterns=patterns and ["*/*", "consolidated*"],
                 local_files_only=offline,
-                tqdm_class=_bars_for(throttled(report or (lambda _: None))),
+                tqdm_class=_hidden_bar(bars),
             )
-        )
+        return Path(folder)
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         wanted = f"{name} at {revision}" if revision else name
         if offline:
