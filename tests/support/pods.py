@@ -63,6 +63,12 @@ def holding(*stages):
     return {"PYTHONPATH": str(HOLDS), "PDSERVE_TEST_HOLD": ",".join(stages)}
 
 
+def _be_stoppable():
+    die_with_parent()
+    # A script's background job ignores SIGINT, and its children inherit that.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 class Server:
     """A process with an OpenAI endpoint. As a context manager, it is stopped on the way out."""
 
@@ -75,7 +81,7 @@ class Server:
             env=os.environ | {FORMAT_ENV: "text"} | (env or {}),
             stdout=self._log,
             stderr=subprocess.STDOUT,
-            preexec_fn=die_with_parent,
+            preexec_fn=_be_stoppable,
         )
 
     def __enter__(self):
