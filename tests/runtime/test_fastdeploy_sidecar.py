@@ -13,7 +13,7 @@ import pytest
 from pdserve_operator.render.fastdeploy_command import fastdeploy_config
 from pdserve_runtime.contract import CONFIG_ENV, FETCH_COMMAND
 from tests.support.fastdeploy_pods import FastDeployPod, fastdeploy_spec
-from tests.support.hub_stand_in import TOKEN, Hub
+from tests.support.hub_stand_in import Hub
 from tests.support.pods import HOST, Server
 from tests.support.waiting import wait_for
 from tests.unit.operator_tests.builders import deployment
@@ -193,7 +193,7 @@ def test_a_download_that_stalls_tells_how_far_it_came(tmp_path, keep, files, pro
         (tmp_path / name).write_bytes(bytes(size))
     hub, link = keep(Hub(HOST, tmp_path)), tmp_path / "weights/model"
     command, env = fetch_container("org/tiny", link)
-    env |= {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HUB_CACHE": str(tmp_path / "hub")}
+    env |= hub.client_env(tmp_path / "hub")
     fetch = keep(Server(command, 0, env))
     wait_for(lambda: f"fetching org/tiny: {progress}" in fetch.log, progress)
 

@@ -13,7 +13,7 @@ import pytest
 import requests
 import yaml
 
-from tests.support.hub_stand_in import TOKEN, Hub
+from tests.support.hub_stand_in import Hub
 from tests.support.pods import HOST, Server, free_port
 from tests.support.waiting import wait_for
 
@@ -76,7 +76,7 @@ def test_explain_needs_no_weights_and_local_then_shows_progress_and_agrees(
     local, tiny_model, tmp_path, keep
 ):
     hub = keep(Hub(HOST, tiny_model))
-    env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HUB_CACHE": str(tmp_path / "hub")}
+    env = hub.client_env(tmp_path / "hub")
     spec = {"prefill": {"gpus": 0, "replicas": 0}, "speculative": {"method": "mtp"}}
     server = local("org/tiny", env=env, **spec)
     wait_for(lambda: re.search(r"fetching the model: \d+ MB", server.log), "progress")

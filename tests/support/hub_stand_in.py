@@ -18,6 +18,9 @@ class Hub(ThreadingHTTPServer):
         self.weights_may_go = threading.Event()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
+    def client_env(self, cache):
+        return {"HF_ENDPOINT": self.url, "HF_TOKEN": TOKEN, "HF_HUB_CACHE": str(cache)}
+
     def __exit__(self, *_):
         self.weights_may_go.set()
         self.shutdown()
