@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 SCRIPTS = $(shell grep -lsE '^.!.*python' hack/* | grep -v '\.py$$')
 CLUSTER = $(PYTHON) hack/cluster
 
-.PHONY: help demo demo-mtp up down setup lint test test-host test-cluster test-gpu chaos bench crds constraints
+.PHONY: help demo demo-mtp up down setup lint test test-host test-cluster test-slow test-gpu chaos bench crds constraints
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -31,7 +31,7 @@ down: ## Remove the cluster
 setup: ## Make .venv, with the test tools, kubectl and helm
 	@$(PYTHON) hack/setup
 
-test: lint test-host test-cluster ## Lint, then run every test
+test: lint test-host test-cluster ## Lint, then run every test but the slow ones
 
 lint: setup ## Check style, types, import rules and the chart
 	"$(BIN)/ruff" check . $(SCRIPTS)
@@ -44,7 +44,10 @@ test-host: setup ## Run the tests that need no cluster
 	"$(BIN)/pytest" --numprocesses=auto --maxprocesses=4 --dist=loadfile tests/unit tests/runtime tests/gpu
 
 test-cluster: setup ## Run the tests that need the cluster
-	$(CLUSTER) with pytest tests/cluster
+	$(CLUSTER) with pytest tests/cluster -m "not slow"
+
+test-slow: setup ## Run the slow tests on the cluster, the upgrade test among them
+	$(CLUSTER) with --previous-release pytest tests/cluster -m slow
 
 test-gpu: setup ## Run the tests that need a GPU
 	"$(BIN)/pytest" tests/gpu

@@ -16,3 +16,14 @@ jobs:
         with:
           python-version: "3.12"
       - run: make test
+  test-slow:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the upgrade test builds the previous release from the history
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: make test-slow

@@ -3,7 +3,7 @@
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar
@@ -25,8 +25,11 @@ class Cluster(ABC):
     backend: ClassVar[str]
 
     @abstractmethod
-    def load_images(self) -> dict[str, str]:
-        """Build the images, put them on the node, and return their ids by Dockerfile target."""
+    def load_images(self, source: Path, tags: Mapping[str, str]) -> dict[str, str]:
+        """Build the images of the Dockerfile in `source`, and put them on the node.
+
+        `tags` names them by Dockerfile target, and their ids are returned by target too.
+        """
 
     @abstractmethod
     def on_node_network(self, command: Command) -> Command:
@@ -99,6 +102,7 @@ class Cluster(ABC):
             "PDSERVE_SHARED_DIR": str(paths.SHARED),
             "PDSERVE_OPERATOR_IMAGE": images.TAGS["operator"],
             "PDSERVE_RUNTIME_IMAGE": images.TAGS["runtime"],
+            "PDSERVE_PREVIOUS_RELEASE": str(paths.PREVIOUS_RELEASE),
         }
 
     def kubectl(self, *arguments: str | Path, stdin: str = "", seconds: float = 120) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from pdserve_dev import backends, commands, conda, release
+from pdserve_dev import backends, commands, conda, images, paths, previous_release, release
 from pdserve_dev.progress import say
 
 app = typer.Typer(
@@ -16,6 +16,10 @@ app = typer.Typer(
 )
 
 _CommandLine = Annotated[list[str], typer.Argument(metavar="CMD...")]
+_Previous = Annotated[
+    bool,
+    typer.Option("--previous-release", help="Also load the release that the upgrade test needs."),
+]
 _PASS_FLAGS_ON = {"allow_interspersed_args": False}
 
 
@@ -26,9 +30,12 @@ def up() -> None:
 
 
 @app.command()
-def load() -> None:
+def load(previous: _Previous = False) -> None:
     """Build the operator and runtime images and put them on the node."""
-    backends.running().load_images()
+    cluster = backends.running()
+    cluster.load_images(paths.REPO, images.TAGS)
+    if previous:
+        previous_release.load(cluster)
 
 
 @app.command()
@@ -50,11 +57,15 @@ def run(command: _CommandLine) -> None:
 
 
 @app.command("with", context_settings=_PASS_FLAGS_ON)
-def with_(command: _CommandLine) -> None:
+def with_(command: _CommandLine, previous: _Previous = False) -> None:
     """Install, run CMD, then remove the cluster unless it was already up."""
+    if previous:  # a shallow clone should fail before minutes of building
+        previous_release.check_history(paths.REPO, previous_release.COMMIT)
     cluster = backends.choose()
     with cluster.running(keep=False):
         release.install(cluster)
+        if previous:
+            previous_release.load(cluster)
         wrapped = cluster.on_node_network(command)
         with commands.started(wrapped, env=cluster.environment()) as process:
             status = process.wait()

@@ -9,6 +9,7 @@ from pdserve_dev.pip_settings import PipSettings
 
 # By Dockerfile target. hack/dev-values.yaml gives the chart the same names.
 TAGS = {target: f"localhost/pdserve/{target}:dev" for target in ("operator", "runtime")}
+PREVIOUS_TAGS = {target: f"localhost/pdserve/{target}:previous" for target in TAGS}
 
 
 @contextmanager

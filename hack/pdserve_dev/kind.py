@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import yaml
@@ -32,13 +33,13 @@ class KindCluster(Cluster):
         answers = commands.succeeds(["docker", "version"])
         return None if answers else "needs a Docker engine (none answers `docker version`)"
 
-    def load_images(self) -> dict[str, str]:
+    def load_images(self, source: Path, tags: Mapping[str, str]) -> dict[str, str]:
         ids = {}
         with images.secret_flags() as secrets:
-            for target, tag in images.TAGS.items():
+            for target, tag in tags.items():
                 with step(f"Building and loading {tag}"):
                     commands.show(
-                        ["docker", "build", *secrets, "--target", target, "--tag", tag, paths.REPO],
+                        ["docker", "build", *secrets, "--target", target, "--tag", tag, source],
                         seconds=1800,
                         # An attestation would give each build a new id, changed or not.
                         env={**os.environ, "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"},

@@ -15,6 +15,7 @@ BUILD = CACHE / "build"
 STATE = CACHE / "cluster"  # exists from the start of `up` to the end of `down`
 LOGS = CACHE / "logs"  # outlives the cluster, for the post-mortem
 KUBECONFIG = STATE / "kubeconfig"
+PREVIOUS_RELEASE = STATE / "previous-release"  # its files, once its images are on the node
 SHARED = CACHE / "shared"  # the node sees it at the same path
 MODEL_CACHE = SHARED / "model-cache"
 MTP_HEAD = SHARED / "mtp-head"

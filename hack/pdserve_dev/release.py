@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from pdserve_dev import commands, paths, weights
+from pdserve_dev import commands, images, paths, weights
 from pdserve_dev.cluster import Cluster
 from pdserve_dev.errors import ToolError
 from pdserve_dev.progress import step
@@ -20,7 +20,7 @@ _IMAGE_ANNOTATION = "pdserve.dev/dev-image-id"
 
 
 def install(cluster: Cluster) -> None:
-    image_ids = cluster.load_images()
+    image_ids = cluster.load_images(paths.REPO, images.TAGS)
     weights.download()
     with step("Installing the chart"):
         create_claim(cluster, paths.MODEL_CACHE)

@@ -1,4 +1,4 @@
-"""Clients that stream without pause, and check every answer against transformers."""
+"""Clients that send requests without pause, and check every answer against transformers."""
 
 import functools
 import threading
@@ -40,9 +40,13 @@ def request_body(prompt):
 
 
 class Load:
-    """As a context manager, it fails on the way out if any request did."""
+    """As a context manager, it fails on the way out if any request did.
 
-    def __init__(self, space, models, clients=2):
+    Every answer is streamed, or with `whole_answers` every second one.
+    """
+
+    def __init__(self, space, models, clients=2, *, whole_answers=False):
+        self._whole_answers = whole_answers
         self._url, self._references = f"{space.url()}/v1/completions", references(models)
         self._stop, self._pool = threading.Event(), ThreadPoolExecutor(clients)
         self.answers = Counter()  # by the name of the weights that gave them
@@ -74,11 +78,15 @@ class Load:
     def _client(self, index):
         kept_alive = direct_session()
         while not self._stop.is_set():
-            for prompt, answers in self._references.items():
-                body = request_body(prompt)
+            for number, (prompt, answers) in enumerate(self._references.items()):
                 session = kept_alive if index % 2 else direct_session()
-                chunks = list(events(session.post(self._url, json=body, timeout=60)))
-                assert all("error" not in chunk for chunk in chunks), chunks[-1]
-                tokens = tuple(t for chunk in chunks for t in chunk["choices"][0]["token_ids"])
+                tokens = self._ask(session, prompt, stream=not (self._whole_answers and number % 2))
                 assert tokens in answers, f"{tokens} is the answer of neither set of weights"
                 self.answers[answers[tokens]] += 1
+
+    def _ask(self, session, prompt, *, stream):
+        answer = session.post(self._url, json=request_body(prompt) | {"stream": stream}, timeout=60)
+        assert answer.status_code == 200, answer.text
+        chunks = list(events(answer)) if stream else [answer.json()]
+        assert all("error" not in chunk for chunk in chunks), chunks[-1]
+        return tuple(token for chunk in chunks for token in chunk["choices"][0]["token_ids"])

@@ -26,11 +26,11 @@ def prepare() -> None:
     caching.once(paths.BUILD / "base.stamp", (_BASE_SUITE, _BASE_PACKAGES), _make_base_image)
 
 
-def build(target: str, tag: str) -> str:
+def build(source: Path, target: str, tag: str) -> str:
     """Return the image's id."""
     with images.secret_flags() as secrets:
         flags = [*secrets, f"--build-arg=BASE_IMAGE={_BASE_IMAGE}", f"--target={target}"]
-        return _build(paths.REPO, tag, "--layers", *flags)
+        return _build(source, tag, "--layers", *flags)
 
 
 def export(tag: str) -> None:

@@ -5,10 +5,11 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from pdserve_dev import caching, commands, images, paths
+from pdserve_dev import caching, commands, paths
 from pdserve_dev.cluster import Cluster
 from pdserve_dev.commands import Command
 from pdserve_dev.errors import ToolError, uninterrupted
@@ -36,13 +37,13 @@ class NamespaceCluster(Cluster):
             return f"hides {paths.CACHE} under its own mounts (set XDG_CACHE_HOME elsewhere)"
         return None
 
-    def load_images(self) -> dict[str, str]:
+    def load_images(self, source: Path, tags: Mapping[str, str]) -> dict[str, str]:
         with caching.locked(paths.BUILD / "lock"):
             buildah.prepare()
             ids = {}
-            for target, tag in images.TAGS.items():
+            for target, tag in tags.items():
                 with step(f"Building and loading {tag} (minutes if its dependencies are new)"):
-                    ids[target] = buildah.build(target, tag)
+                    ids[target] = buildah.build(source, target, tag)
                     buildah.export(tag)
                     self._import(tag)
             oci.remove_unused_blobs(buildah.EXPORTS)
