@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.report import Row, report
+from pdserve_runtime.builtin.engine.kv import view_layers
 from pdserve_runtime.cache.attach import attach
 from pdserve_runtime.cache.messages import Manifest
-from pdserve_runtime.engine.kv import view_layers
 from tests.support.checkpoints import write_checkpoint
 from tests.support.children import Owner, make_launch
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks import workload
 from benchmarks.peers import LlamaCpp, Transformers, timed
 from benchmarks.report import Row, report
-from pdserve_runtime.engine.messages import Report, Sampling, Submit
+from pdserve_runtime.builtin.engine.messages import Report, Sampling, Submit
 from tests.support.children import Engine
 from tests.support.reference import smollm_folder
 

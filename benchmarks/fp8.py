@@ -8,13 +8,13 @@ import numpy as np
 
 from benchmarks import workload
 from benchmarks.report import Row, report
+from pdserve_runtime.builtin.engine.sequence import Chunk
+from pdserve_runtime.builtin.engine.tuning import tune_process
 from pdserve_runtime.cache.host import HostArena
 from pdserve_runtime.cache.layout import blocks_for, plan_layout
 from pdserve_runtime.cache.sizing import Memory, size_cache
 from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.contract import CacheSettings
-from pdserve_runtime.engine.sequence import Chunk
-from pdserve_runtime.engine.tuning import tune_process
 from tests.support.pods import pod_config
 from tests.support.reference import smollm_folder
 
@@ -22,7 +22,7 @@ LENGTH, PASSAGES = 512, 16
 
 
 def perplexities(model: Model, dtypes: list[str]) -> list[float]:
-    from pdserve_runtime.engine.start import load_network  # after tune_process
+    from pdserve_runtime.builtin.engine.start import load_network  # after tune_process
 
     network = load_network(model, "cpu")
     texts = list(itertools.islice(workload.passages(LENGTH), 0, 8 * PASSAGES, 8))

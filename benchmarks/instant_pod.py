@@ -11,11 +11,14 @@ import msgspec
 import uvloop
 from aiohttp import web
 
+from pdserve_runtime.builtin.server import handoff
+from pdserve_runtime.cache.messages import Ticket
 from pdserve_runtime.contract import Listener, PodStatus
-from pdserve_runtime.server import handoff, resume
-from pdserve_runtime.server.bodies import json_body
-from pdserve_runtime.server.service import END_OF_STREAM, EVENT_STREAM_HEADERS, event, listen
-from pdserve_runtime.transfer.wire import Ticket
+from pdserve_runtime.web import resume
+from pdserve_runtime.web.bodies import json_body
+from pdserve_runtime.web.handoff import FIELD
+from pdserve_runtime.web.service import listen
+from pdserve_runtime.web.sse import END_OF_STREAM, EVENT_STREAM_HEADERS, event
 from tests.support.pods import HOST, MODEL
 
 HEAD = {"id": "cmpl-" + "0" * 32, "created": 1_800_000_000, "model": MODEL}
@@ -41,7 +44,7 @@ def events(with_notes: bool) -> tuple[bytes, bytes]:
 async def complete(request: web.Request) -> web.StreamResponse:
     body = json_body(request)
     if not body.get("stream"):
-        return web.json_response(body=msgspec.json.encode(CHUNK | {handoff.FIELD: LEASE}))
+        return web.json_response(body=msgspec.json.encode(CHUNK | {FIELD: LEASE}))
     response = web.StreamResponse(headers=EVENT_STREAM_HEADERS)
     if with_notes := resume.NOTES_HEADER in request.headers:
         response.headers[resume.ORIGIN_HEADER] = ORIGIN

@@ -46,7 +46,7 @@ def deployment(*roles: str) -> Iterator[tuple[Router, psutil.Process]]:
         for pod, core in zip(pods, sorted(os.sched_getaffinity(0)), strict=False):
             for process in (
                 psutil.Process(pod.process.pid),
-                pod.child("cache"),
+                pod.child("owner"),
                 pod.child("engine"),
             ):
                 for thread in process.threads():

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from benchmarks import workload
 from benchmarks.report import Row, report
+from pdserve_runtime.builtin.engine.sequence import Chunk
+from pdserve_runtime.builtin.engine.tuning import tune_process
 from pdserve_runtime.cache.host import HostArena
 from pdserve_runtime.cache.layout import blocks_for, plan_layout
 from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.contract import CacheSettings
-from pdserve_runtime.engine.sequence import Chunk
-from pdserve_runtime.engine.tuning import tune_process
 from tests.support.reference import smollm_folder
 
 PROMPT, CONTEXT = 512, 128
@@ -53,8 +53,8 @@ def shares(title: str, step: Callable[[], object], rounds: int) -> list[Row]:
 
 def main() -> int:
     tune_process(threads=1)
-    from pdserve_runtime.engine.network import pick_rows  # after tune_process
-    from pdserve_runtime.engine.start import load_network
+    from pdserve_runtime.builtin.engine.network import pick_rows  # after tune_process
+    from pdserve_runtime.builtin.engine.start import load_network
 
     model = Model.open(smollm_folder(), None, PROMPT)
     network = load_network(model, "cpu")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pdserve_runtime.libc import die_with_parent
+from pdserve_runtime.process.host import die_with_parent
 from tests.support.children import Consumer
 
 _BYTES_PER_CALL = 8 << 20

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from pdserve_runtime.server.tokenizer import ModelTokenizer
+from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
 from tests.support.children import Engine, start_engine
 from tests.support.reference import smollm_folder
 

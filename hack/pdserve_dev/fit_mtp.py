@@ -17,22 +17,22 @@ from safetensors.numpy import save_file
 
 from pdserve_dev.errors import ToolError
 from pdserve_dev.progress import say
+from pdserve_runtime.builtin.engine.layers import StoredWeights
+from pdserve_runtime.builtin.engine.messages import Sampling
+from pdserve_runtime.builtin.engine.network import MtpHead, pick_rows
+from pdserve_runtime.builtin.engine.rope import Rotation
+from pdserve_runtime.builtin.engine.sampling import pick_token
+from pdserve_runtime.builtin.engine.sequence import Chunk
+from pdserve_runtime.builtin.engine.start import load_network
+from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
 from pdserve_runtime.cache.host import HostArena
 from pdserve_runtime.cache.layout import plan_layout
 from pdserve_runtime.checkpoint.hub import fetch_model
 from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.checkpoint.shapes import MTP_PREFIX, mtp_shapes
 from pdserve_runtime.contract import CacheSettings
-from pdserve_runtime.engine.layers import StoredWeights
-from pdserve_runtime.engine.messages import Sampling
-from pdserve_runtime.engine.network import MtpHead, pick_rows
-from pdserve_runtime.engine.rope import Rotation
-from pdserve_runtime.engine.sampling import pick_token
-from pdserve_runtime.engine.sequence import Chunk
-from pdserve_runtime.engine.start import load_network
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.server.errors import ApiError
-from pdserve_runtime.server.tokenizer import ModelTokenizer
+from pdserve_runtime.web.errors import ApiError
 
 LENGTH, QUESTION_TOKENS = 160, 24
 WRITERS, BATCH = 64, 8

@@ -9,13 +9,13 @@ from pdserve_operator.api import PDDeployment, RoleSpec
 from pdserve_operator.api.names import MODEL_ROLES
 from pdserve_operator.api.quantity import to_bytes
 from pdserve_operator.render import pod_config
+from pdserve_runtime.builtin.options import parse_options
 from pdserve_runtime.cache.layout import blocks_for, plan_layout
 from pdserve_runtime.cache.sizing import Memory, reserve_bytes, size_cache, weight_bytes
 from pdserve_runtime.checkpoint.hub import fetch_config
 from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.contract import CacheDtype, PodConfig, Role
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.options import parse_options
 
 _FP8: CacheDtype = "block_wise_fp8"
 _HEADER = ("ROLE", "MEMORY", "WEIGHTS", "RESERVE", "CACHE.DTYPE", "BYTES/TOKEN", "CACHE")

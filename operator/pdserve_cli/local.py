@@ -23,8 +23,8 @@ from pdserve_runtime.contract import (
     SUPERVISOR_COMMAND,
     StaticDiscovery,
 )
-from pdserve_runtime.libc import die_with_parent
-from pdserve_runtime.logs import FORMAT_ENV
+from pdserve_runtime.process.host import die_with_parent
+from pdserve_runtime.process.logs import FORMAT_ENV
 
 HOST = "127.0.0.1"
 _STOP_SECONDS = 15

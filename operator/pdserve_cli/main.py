@@ -160,8 +160,8 @@ def operator(
     from pdserve_operator.main import Settings, run
     from pdserve_operator.objects import Key
     from pdserve_operator.watches import WatchError
-    from pdserve_runtime import logs
     from pdserve_runtime.errors import ungrouped
+    from pdserve_runtime.process import logs
 
     if lease is not None and not re.fullmatch(r"[^/]+/[^/]+", lease):
         _fail(f"--lease must be NAMESPACE/NAME, not {lease!r}")

@@ -10,8 +10,8 @@ from pdserve_cli.kubernetes_fields import typos
 from pdserve_operator.api import PDDeployment, describe_errors
 from pdserve_operator.api.names import GROUP, KIND, MODEL_ROLES, SCALER_KIND
 from pdserve_operator.objects import Object
+from pdserve_runtime.builtin.options import parse_options
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.options import parse_options
 
 __all__ = ["ManifestError", "load_deployment", "load_deployments"]
 

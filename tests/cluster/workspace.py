@@ -25,7 +25,7 @@ CHILD_KINDS = [
     "networkpolicies",
     "replicasets",
 ]
-OWNER, ENGINE = "pdserve_runtime.cache", "pdserve_runtime.engine"
+OWNER, ENGINE = "pdserve_runtime.builtin.owner", "pdserve_runtime.builtin.engine"
 # What /status says while an owner is held at each stage.
 HELD_AT = {"allocated": "exporting the cache", "exported": "about to signal cache-ready"}
 _HOLDS = Path(checkpoints.__file__).with_name("holds")

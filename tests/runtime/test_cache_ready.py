@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
+from pdserve_runtime.builtin.launch import Fatal
 from pdserve_runtime.cache.attach import attach
 from pdserve_runtime.cache.messages import Manifest
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.launch import Fatal
 from tests.runtime.conftest import tensor_names
 from tests.support.checkpoints import write_checkpoint
 from tests.support.children import Consumer, Engine, Owner, make_launch
@@ -38,7 +38,7 @@ def test_nothing_attaches_or_is_ready_until_the_last_stage_ends(tiny_model, cach
         assert pod.get("/readyz", hold=0).status_code == 503
         assert pod.post(prompt="a").status_code == 503
         assert pod.get("/livez").status_code == 200
-        pod.child("cache").send_signal(signal.SIGUSR1)
+        pod.child("owner").send_signal(signal.SIGUSR1)
 
     pod.wait_ready()
     names = tensor_names(cache_kind)

@@ -73,7 +73,7 @@ def test_a_path_that_damages_bytes_fails_it(pair, tiny_model, backend, settings,
     prefill, _ = pair
     stranger = with_cache(keep(ModelPod(tiny_model, **settings)))
     offered = offer(prefill)
-    link = keep(faulty_link(backend, prefill.child("cache").pid, offered["port"], flip_at=2000))
+    link = keep(faulty_link(backend, prefill.child("owner").pid, offered["port"], flip_at=2000))
     # NIXL has no checksum, so only the canary's own comparison sees the damage.
     words = {"zmq": "checksum", "nixl": "are not those sent"}[backend]
     assert words in pull(stranger, offered | {"port": link.port})["error"]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from pdserve_runtime.builtin.launch import Fatal
 from pdserve_runtime.cache.messages import Manifest
-from pdserve_runtime.launch import Fatal
 from tests.support.children import Owner, make_launch
 from tests.support.pods import ModelPod
 

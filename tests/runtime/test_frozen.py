@@ -26,7 +26,7 @@ def test_a_frozen_engine_is_replaced_and_its_client_told(tiny_model):
 
 def test_a_frozen_owner_ends_the_pod(tiny_model):
     with ModelPod(tiny_model, args=QUICK) as pod:
-        pod.wait_ready().child("cache").suspend()
+        pod.wait_ready().child("owner").suspend()
         assert pod.fatal_cause().startswith("CacheOwnerDied: the cache owner was frozen")
 
 

@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import msgpack
 
-from pdserve_runtime.cache.messages import Hello, PullEnded, ReleaseLease
-from pdserve_runtime.channel import frame
-from pdserve_runtime.transfer import wire
+from pdserve_runtime.builtin.transfer import wire
+from pdserve_runtime.cache.messages import Hello, PullEnded, ReleaseLease, Ticket
+from pdserve_runtime.process.channel import frame
 from tests.support.children import DIGEST, Consumer, same_bytes
 from tests.support.pods import HOST, free_port
 from tests.support.pulls import Sides, lease, pull
@@ -115,7 +115,7 @@ def test_a_false_peer_changes_no_block_outside_the_pull(sides, context, data):
     ]
     with context.socket(zmq.ROUTER) as peer:
         peer.bind(wire.endpoint(HOST, port := free_port()))
-        target.start_pull(wire.Ticket(HOST, port, "any", "any"), LEASED)
+        target.start_pull(Ticket(HOST, port, "any", "any"), LEASED)
         waiting = zmq.Poller()
         waiting.register(peer, zmq.POLLIN)
         waiting.register(target.channel.fileno(), zmq.POLLIN)

@@ -7,9 +7,9 @@ import requests
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdserve_runtime.server import bodies
-from pdserve_runtime.server.errors import ApiError
-from pdserve_runtime.server.requests import ChatRequest, CompletionRequest
+from pdserve_runtime.builtin.server.requests import ChatRequest, CompletionRequest
+from pdserve_runtime.web import bodies
+from pdserve_runtime.web.errors import ApiError
 from tests.support.pods import ModelPod, Router
 
 EDGES = [0, 1, -1, 2, 15, 16, 17, 255, 256, 10**6, 2**31, 2**63, 2**64, 10**400]

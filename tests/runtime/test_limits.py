@@ -11,7 +11,7 @@ import psutil
 import pytest
 import requests
 
-from pdserve_runtime.server import bodies
+from pdserve_runtime.web import bodies
 from tests.support.pods import HOST, ModelPod, Router, counted, events, raw_request
 from tests.support.waiting import wait_for
 

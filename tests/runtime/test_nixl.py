@@ -5,11 +5,11 @@ import signal
 import psutil
 import pytest
 
+from pdserve_runtime.builtin.launch import Fatal
+from pdserve_runtime.builtin.transfer.nixl.backend import READ_BYTES
 from pdserve_runtime.cache.attach import attach
 from pdserve_runtime.cache.messages import CancelPull, LeaseEnded, Manifest, PullEnded
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.launch import Fatal
-from pdserve_runtime.transfer.nixl.backend import READ_BYTES
 from tests.support.children import Owner, make_launch, same_bytes
 from tests.support.link import FaultyLink
 from tests.support.pods import HOST, ModelPod
@@ -93,7 +93,7 @@ def test_a_read_from_a_frozen_peer_ends_the_pod_with_the_cause(tiny_model, keep)
     ticket["remote_port"] = link.port
     keep(decode.wait_ready().connection(prompt=prompt, kv_transfer_params=ticket))
     assert link.stalled.wait(60)
-    frozen = prefill.child("cache")
+    frozen = prefill.child("owner")
     frozen.suspend()
     try:
         wait_for(lambda: frozen.status() == psutil.STATUS_STOPPED, "the peer to stop")

@@ -6,10 +6,10 @@ import socket
 import pytest
 import requests
 
+from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
 from pdserve_runtime.contract import API_KEY_ENV
-from pdserve_runtime.logs import FORMAT_ENV
-from pdserve_runtime.server.errors import ApiError
-from pdserve_runtime.server.tokenizer import ModelTokenizer
+from pdserve_runtime.process.logs import FORMAT_ENV
+from pdserve_runtime.web.errors import ApiError
 from tests.support.checkpoints import write_checkpoint
 from tests.support.pods import HOST, ModelPod, Router, events
 from tests.support.waiting import wait_for

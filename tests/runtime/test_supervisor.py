@@ -25,7 +25,7 @@ def gone(process):
 
 def test_a_killed_engine_is_replaced_on_the_same_cache(tiny_model, keep):
     pod = keep(ModelPod(tiny_model)).wait_ready()
-    before, answer, owner = pod.status(), pod.complete("hello"), pod.child("cache")
+    before, answer, owner = pod.status(), pod.complete("hello"), pod.child("owner")
     pod.child("engine").kill()
 
     during = pod.status(after=before.version)
@@ -34,7 +34,7 @@ def test_a_killed_engine_is_replaced_on_the_same_cache(tiny_model, keep):
 
     pod.wait_ready()
     assert pod.complete("hello") == answer
-    assert pod.child("cache") == owner
+    assert pod.child("owner") == owner
     assert pod.status().counters.engine_restarts == 1
 
 
@@ -52,7 +52,7 @@ def test_a_stream_whose_engine_dies_ends_in_an_error(tmp_path, keep):
 def test_a_killed_owner_ends_the_pod(tiny_model, keep):
     pod = keep(ModelPod(tiny_model)).wait_ready()
     engine = pod.child("engine")
-    pod.child("cache").kill()
+    pod.child("owner").kill()
     assert pod.fatal_cause().startswith("CacheOwnerDied: ")
     assert gone(engine)
 
@@ -78,7 +78,7 @@ def test_an_engine_that_keeps_dying_ends_the_pod(tiny_model, keep):
 
 def test_in_an_orderly_stop_the_owner_exits_last(tiny_model, keep):
     pod = keep(ModelPod(tiny_model)).wait_ready()
-    owner, engine, folder = pod.child("cache"), pod.child("engine"), pod.attach_socket().parent
+    owner, engine, folder = pod.child("owner"), pod.child("engine"), pod.attach_socket().parent
     pod.process.terminate()
     assert pod.process.wait(60) == 0
     assert gone(owner) and gone(engine) and not folder.exists()
@@ -89,7 +89,7 @@ def test_in_an_orderly_stop_the_owner_exits_last(tiny_model, keep):
 def test_a_killed_supervisor_leaves_no_orphan(tiny_model, tmp_path_factory, keep):
     env = {"TMPDIR": str(tmp_path_factory.mktemp("t"))}
     pod = keep(ModelPod(tiny_model, env=env)).wait_ready()
-    children = [pod.child("cache"), pod.child("engine")]
+    children = [pod.child("owner"), pod.child("engine")]
     for child in children:
         child.suspend()
     pod.process.kill()
@@ -104,7 +104,7 @@ def test_a_held_probe_and_a_long_poll_answer_with_the_signal(tiny_model, keep):
     assert pod.get("/status", wait="soon").status_code == 400
     with ThreadPoolExecutor() as pool:
         poll = pool.submit(pod.status, after=waiting.version)
-        pod.child("cache").send_signal(signal.SIGUSR1)
+        pod.child("owner").send_signal(signal.SIGUSR1)
         assert poll.result().version != waiting.version
     assert pod.wait_ready().status().cache is not None
 
@@ -112,7 +112,7 @@ def test_a_held_probe_and_a_long_poll_answer_with_the_signal(tiny_model, keep):
 def test_the_committed_bytes_are_those_planned(tiny_model, cache_kind, keep):
     pod = keep(ModelPod(tiny_model, **cache_kind))
     cache = pod.wait_status(lambda status: status.cache, "the cache").cache
-    descriptors = f"/proc/{pod.child('cache').pid}/fd"
+    descriptors = f"/proc/{pod.child('owner').pid}/fd"
     links = [entry.path for entry in os.scandir(descriptors)]
     (arena, *_) = (os.stat(link) for link in links if "pdserve-kv" in os.readlink(link))  # noqa: PTH115, PTH116
     assert arena.st_size == cache.bytes <= arena.st_blocks * 512

@@ -6,6 +6,7 @@ import psutil
 import pytest
 import zmq
 
+from pdserve_runtime.builtin.transfer import wire
 from pdserve_runtime.cache.attach import attach
 from pdserve_runtime.cache.messages import (
     CancelPull,
@@ -15,7 +16,6 @@ from pdserve_runtime.cache.messages import (
     ReleaseLease,
 )
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.transfer import wire
 from tests.support.checkpoints import write_checkpoint
 from tests.support.children import DIGEST, Consumer, same_bytes
 from tests.support.pods import free_port

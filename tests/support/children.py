@@ -10,12 +10,12 @@ import time
 
 import numpy as np
 
+from pdserve_runtime.builtin.engine.messages import FromEngine, Report, Sampling, Submit, Warm
+from pdserve_runtime.builtin.launch import LAUNCH_ENV, Crash, Fatal, Launch, Stage
+from pdserve_runtime.builtin.options import Options
 from pdserve_runtime.cache.attach import attach
 from pdserve_runtime.cache.messages import GrantLease, Manifest, StartPull
-from pdserve_runtime.channel import Channel
-from pdserve_runtime.engine.messages import FromEngine, Report, Sampling, Submit, Warm
-from pdserve_runtime.launch import LAUNCH_ENV, Crash, Fatal, Launch, Stage
-from pdserve_runtime.options import Options
+from pdserve_runtime.process.channel import Channel
 from tests.support.pods import pod_config
 
 DIGEST = b"a prompt"
@@ -58,7 +58,7 @@ class Child(Inbox):
         ours, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", f"pdserve_runtime.{name}", str(theirs.fileno())],
+                [sys.executable, "-m", f"pdserve_runtime.builtin.{name}", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {LAUNCH_ENV: launch.model_dump_json()} | (env or {}),
             )
@@ -79,7 +79,7 @@ class Child(Inbox):
 
 class Owner(Child):
     def __init__(self, launch, env=None):
-        super().__init__("cache", Stage | Manifest, launch, env)
+        super().__init__("owner", Stage | Manifest, launch, env)
 
 
 class Engine(Child):

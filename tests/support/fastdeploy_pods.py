@@ -13,8 +13,8 @@ import requests
 
 from pdserve_operator.render.fastdeploy_command import fastdeploy_command, fastdeploy_config
 from pdserve_runtime.contract import CONFIG_ENV, FastDeployPorts
-from pdserve_runtime.libc import die_with_parent
-from pdserve_runtime.sidecar.cache_signal import signal_path
+from pdserve_runtime.process.host import die_with_parent
+from pdserve_runtime.sidecar.fastdeploy.cache_signal import signal_path
 from tests.support.pods import HOST, MODEL, ModelPod, Server, free_port
 from tests.support.waiting import wait_for
 from tests.unit.operator_tests.builders import deployment

@@ -23,8 +23,8 @@ from pdserve_runtime.contract import (
     RouterStatus,
     StaticDiscovery,
 )
-from pdserve_runtime.libc import die_with_parent
-from pdserve_runtime.logs import FORMAT_ENV
+from pdserve_runtime.process.host import die_with_parent
+from pdserve_runtime.process.logs import FORMAT_ENV
 from tests.support.waiting import wait_for
 
 HOST = "127.0.0.1"
@@ -153,19 +153,19 @@ class ModelPod(Server):
         self.wait_status(lambda s: s.cache.free_blocks == s.cache.blocks, "every block to be free")
 
     def child(self, name):
-        """The process of "cache" or "engine"."""
+        """The process of "owner" or "engine"."""
 
         def find():
             for child in psutil.Process(self.process.pid).children():
                 with suppress(psutil.NoSuchProcess):
-                    if f"pdserve_runtime.{name}" in child.cmdline():
+                    if f"pdserve_runtime.builtin.{name}" in child.cmdline():
                         return child
             return None
 
         return wait_for(find, f"the {name} process")
 
     def attach_socket(self):
-        return Path(json.loads(self.child("cache").environ()["PDSERVE_LAUNCH"])["attach_socket"])
+        return Path(json.loads(self.child("owner").environ()["PDSERVE_LAUNCH"])["attach_socket"])
 
     def lease(self, prompt):
         """The prefill leg: what a router would pass on to a decode pod."""

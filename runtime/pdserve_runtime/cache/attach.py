@@ -11,8 +11,8 @@ from pdserve_runtime.cache.arena import Arena, Handle
 from pdserve_runtime.cache.devices import open_arena
 from pdserve_runtime.cache.fingerprint import FORMAT_VERSION
 from pdserve_runtime.cache.messages import FromOwner, Hello, Manifest
-from pdserve_runtime.channel import Channel, Frames, frame
 from pdserve_runtime.errors import FatalError
+from pdserve_runtime.process.channel import Channel, Frames, frame
 
 _RETRY_SECONDS = 0.01
 

@@ -1,10 +1,10 @@
 """Picks the memory back end. CUDA is imported only where a GPU was asked for."""
 
-from pdserve_runtime import limits
 from pdserve_runtime.cache.arena import Arena, Handle
 from pdserve_runtime.cache.host import HostArena
 from pdserve_runtime.cache.sizing import Memory
 from pdserve_runtime.contract import Device, PodConfig
+from pdserve_runtime.process.host import container_memory_limit, machine_memory
 
 
 def find_memory(config: PodConfig) -> Memory:
@@ -13,9 +13,9 @@ def find_memory(config: PodConfig) -> Memory:
 
         return Memory(cuda.total_memory(), "the GPU's memory", exclusive=True)
     limit = config.memory_limit
-    known = limits.container_memory_limit() if limit == "container" else limit
-    if known is None or known > limits.machine_memory():
-        return Memory(limits.machine_memory(), "the machine's memory", exclusive=False)
+    known = container_memory_limit() if limit == "container" else limit
+    if known is None or known > machine_memory():
+        return Memory(machine_memory(), "the machine's memory", exclusive=False)
     return Memory(known, "the memory limit", exclusive=True)
 
 

@@ -1,9 +1,19 @@
 """What the cache owner and its consumers say on the attach socket, and it and its supervisor."""
 
+import msgspec
+
 from pdserve_runtime.cache.layout import Layout
-from pdserve_runtime.channel import Message
 from pdserve_runtime.contract import Device
-from pdserve_runtime.transfer.wire import Ticket
+from pdserve_runtime.process.channel import Message
+
+
+class Ticket(msgspec.Struct, frozen=True):
+    """All that a peer needs to pull a lease."""
+
+    host: str
+    port: int
+    incarnation: str
+    lease: str
 
 
 class Hello(Message, frozen=True):

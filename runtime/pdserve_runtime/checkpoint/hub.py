@@ -8,7 +8,7 @@ from typing import Any
 from pdserve_runtime.checkpoint.architecture import read_architecture
 from pdserve_runtime.contract import is_hub_id
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.progress import Report, watched
+from pdserve_runtime.process.progress import Report, watched
 
 _MODEL_FILES = ["*.json", "*.jinja", "*.safetensors"]
 

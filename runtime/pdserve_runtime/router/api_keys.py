@@ -8,7 +8,7 @@ from aiohttp.typedefs import Handler
 
 from pdserve_runtime.contract import API_KEY_ENV
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.server.errors import ApiError
+from pdserve_runtime.web.errors import ApiError
 
 
 def require_api_key(app: web.Application) -> None:

@@ -8,8 +8,7 @@ import aiohttp
 import msgspec
 
 from pdserve_runtime.router.pods import Pod
-from pdserve_runtime.server import refusals
-from pdserve_runtime.server.errors import ApiError
+from pdserve_runtime.web.errors import CODES, ApiError
 
 # An answer that is not streamed is silent until it is whole.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=1800)
@@ -53,7 +52,7 @@ def pod_error(status: int, body: bytes) -> ApiError:
         problem = msgspec.json.decode(body, type=_ErrorBody).error
     except (msgspec.DecodeError, UnicodeDecodeError):
         problem = _Problem(f"a model pod answered {status}")
-    known = problem.code in (*refusals.CODES, "cannot_resume")
+    known = problem.code in (*CODES, "cannot_resume")
     summary = problem.message if known else "the pod reported an error"  # it may quote a prompt
     return ApiError(status, problem.message, code=problem.code, for_log=f"{summary} ({status})")
 
@@ -80,7 +79,7 @@ async def post(
                 raise BusyError(pod_error(answer.status, await answer.read()))
             if answer.status >= 500:
                 error = pod_error(answer.status, await answer.read())
-                raise RefusedError(error) if error.code in refusals.CODES else LostError(error)
+                raise RefusedError(error) if error.code in CODES else LostError(error)
             yield answer
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
         raise RefusedError(_broken(error)) from error

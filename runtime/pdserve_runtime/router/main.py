@@ -1,4 +1,4 @@
-"""Starts the router."""
+"""Starts the router, and lists the routes of its two ports."""
 
 import asyncio
 import signal
@@ -7,21 +7,20 @@ from contextlib import AsyncExitStack, suppress
 
 import aiohttp
 import uvloop
+from aiohttp import web
 
-from pdserve_runtime import logs
-from pdserve_runtime.contract import RouterConfig, StaticDiscovery
+from pdserve_runtime.contract import RouterConfig, RouterCounters, RouterStatus, StaticDiscovery
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.process import cancel_on_signals, read_config
+from pdserve_runtime.process import logs
+from pdserve_runtime.process.lifecycle import cancel_on_signals, read_config
 from pdserve_runtime.router.api_keys import require_api_key
+from pdserve_runtime.router.dispatch.in_turn import Releases
 from pdserve_runtime.router.drain import Drain
-from pdserve_runtime.router.leases import Releases
 from pdserve_runtime.router.metrics import RouterMetrics
-from pdserve_runtime.router.models import Models
-from pdserve_runtime.router.pods import Pods
+from pdserve_runtime.router.pods import Models, Pods
 from pdserve_runtime.router.relay import Relay
-from pdserve_runtime.router.routes import admin_routes, client_routes
-from pdserve_runtime.server.bodies import default_budget
-from pdserve_runtime.server.service import listen
+from pdserve_runtime.web.bodies import default_budget
+from pdserve_runtime.web.service import listen, models_route
 
 
 async def serve() -> None:
@@ -62,3 +61,35 @@ def main() -> None:
             uvloop.run(serve())
     except FatalError as error:
         sys.exit(str(error))
+
+
+def client_routes(relay: Relay) -> list[web.RouteDef]:
+    async def livez(_: web.Request) -> web.Response:
+        return web.Response(text="alive\n")
+
+    async def readyz(_: web.Request) -> web.Response:
+        ready, serving = relay.pods.ready, len(relay.pods.serving())
+        if isinstance(relay.config.discovery, StaticDiscovery):
+            # With no cluster, this is the only place to ask whether everything is up.
+            ready = ready and serving == len(relay.config.discovery.addresses)
+        return web.Response(status=200 if ready else 503, text=f"model pods ready: {serving}\n")
+
+    return [
+        web.get("/livez", livez),
+        web.get("/readyz", readyz),
+        web.get("/health", readyz),
+        models_route(relay.models.served),
+        web.post("/v1/chat/completions", relay.complete),
+        web.post("/v1/completions", relay.complete),
+    ]
+
+
+def admin_routes(relay: Relay) -> list[web.RouteDef]:
+    async def status(_: web.Request) -> web.Response:
+        found = RouterStatus(
+            pods=sorted(pod.address for pod in relay.pods.serving()),
+            counters=RouterCounters(**relay.counters),
+        )
+        return web.json_response(text=found.model_dump_json())
+
+    return [web.get("/status", status)]

@@ -9,8 +9,8 @@ from prometheus_client import Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from pdserve_runtime.router.relay import Relay
-from pdserve_runtime.server.metrics import SECONDS, metrics_route, new_registry
-from pdserve_runtime.server.tracing import ARRIVED, STATUS, is_completion
+from pdserve_runtime.web.metrics import SECONDS, metrics_route, new_registry
+from pdserve_runtime.web.tracing import ARRIVED, STATUS, is_completion
 
 _COUNTERS = {
     "prefill_retries": "Further tries at a prefill.",

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from pdserve_runtime.contract import ENGINES, EngineName, PodStatus, Role
 from pdserve_runtime.router.prefixes import RecentPrefixes
+from pdserve_runtime.web.service import unknown_model
 
 _POLL_SECONDS = 5
 _SILENCE_SECONDS = 10  # then a pod is taken for dead, since a lost node sends no reset
@@ -184,3 +185,20 @@ class Pods:
             self.gap_ends = time.monotonic() + GAP_SECONDS
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+class Models:
+    def __init__(self, configured: str, pods: Pods) -> None:
+        self._configured, self._pods = configured, pods
+
+    def served(self) -> list[str]:
+        return sorted({pod.served_name for pod in self._pods.serving()}) or [self._configured]
+
+    def check(self, name: object) -> None:
+        """A name whose pods are down for now is not unknown."""
+        known = [pod.served_name for pod in self._pods.listed()]
+        if name not in (None, "", self._configured, *known):
+            raise unknown_model(name, self.served())
+
+    def pods_for(self, name: object) -> list[Pod]:
+        return [pod for pod in self._pods.serving() if name in (None, "", pod.served_name)]

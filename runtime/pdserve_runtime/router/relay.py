@@ -8,23 +8,21 @@ import aiohttp
 from aiohttp import web
 
 from pdserve_runtime.contract import EngineName, RouterConfig
-from pdserve_runtime.router import push_dispatch
-from pdserve_runtime.router.attempts import REST_SECONDS
-from pdserve_runtime.router.leases import Releases
+from pdserve_runtime.router.dispatch.at_once import FIELDS, PushDispatch
+from pdserve_runtime.router.dispatch.in_turn import PullDispatch, Releases
 from pdserve_runtime.router.legs import LegError
-from pdserve_runtime.router.models import Models
 from pdserve_runtime.router.pairing import Route, choose_route
-from pdserve_runtime.router.pods import Pods, able_decodes
+from pdserve_runtime.router.pods import Models, Pods, able_decodes
 from pdserve_runtime.router.prefixes import has_chars
-from pdserve_runtime.router.pull_dispatch import PullDispatch
-from pdserve_runtime.router.push_dispatch import PushDispatch
-from pdserve_runtime.router.trip import Dispatch, Trip
-from pdserve_runtime.server import handoff, resume
-from pdserve_runtime.server.bodies import json_body
-from pdserve_runtime.server.errors import ApiError, overloaded
+from pdserve_runtime.router.request import Dispatch, Trip
+from pdserve_runtime.router.retries import REST_SECONDS
+from pdserve_runtime.web import resume
+from pdserve_runtime.web.bodies import json_body
+from pdserve_runtime.web.errors import ApiError, overloaded
+from pdserve_runtime.web.handoff import FIELD
 
 # A client must not choose whom a pod dials, or whose answer it gets.
-_INTERNAL_FIELDS = (handoff.FIELD, resume.FIELD, *push_dispatch.FIELDS)
+_INTERNAL_FIELDS = (FIELD, resume.FIELD, *FIELDS)
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,14 @@ from aiohttp import web
 
 from pdserve_runtime.contract import DRAIN_ROUTE, Failure, FastDeploySettings, PodConfig
 from pdserve_runtime.errors import FatalError, ungrouped
-from pdserve_runtime.server.bodies import default_budget
-from pdserve_runtime.server.errors import ApiError
-from pdserve_runtime.sidecar.log_files import LogFiles
+from pdserve_runtime.pod.drain import counted, finish_work
+from pdserve_runtime.sidecar.fastdeploy.log_files import LogFiles
 from pdserve_runtime.sidecar.processes import Process, find_server, ticks_now
 from pdserve_runtime.sidecar.proxy import forward
 from pdserve_runtime.sidecar.run import LOOK_SECONDS, Run
 from pdserve_runtime.sidecar.state import SidecarState
-from pdserve_runtime.supervisor.drain import counted, finish_work
+from pdserve_runtime.web.bodies import default_budget
+from pdserve_runtime.web.errors import ApiError
 
 _NOT_MENDED_BY_A_RESTART = ("QuantizationOverridden", "UserMismatch")
 

@@ -5,12 +5,11 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from pdserve_runtime import logs
 from pdserve_runtime.checkpoint.hub import fetch_repository
 from pdserve_runtime.contract import PodConfig, is_hub_id
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.process import cancel_on_signals, read_config
-from pdserve_runtime.supervisor.ending import run_and_exit
+from pdserve_runtime.process import logs
+from pdserve_runtime.process.lifecycle import cancel_on_signals, read_config, run_and_exit
 
 
 async def fetch() -> None:

@@ -11,11 +11,10 @@ import msgspec
 from aiohttp import web
 
 from pdserve_runtime.contract.fastdeploy import DISPATCH_FIELD
-from pdserve_runtime.server.bodies import json_body, raw_body
-from pdserve_runtime.server.errors import ApiError
-from pdserve_runtime.server.refusals import check_incarnation, not_ready
-from pdserve_runtime.server.service import EVENT_STREAM, EVENT_STREAM_HEADERS
 from pdserve_runtime.sidecar.state import SidecarState
+from pdserve_runtime.web.bodies import json_body, raw_body
+from pdserve_runtime.web.errors import ApiError, check_incarnation, not_ready
+from pdserve_runtime.web.sse import EVENT_STREAM, EVENT_STREAM_HEADERS
 
 _CLIENTS_FAULT = ("invalid_request_error", "invalid_request")  # of chat, and of completions
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=1800)

@@ -18,8 +18,8 @@ from pdserve_runtime.contract import (
     PushAddress,
 )
 from pdserve_runtime.errors import FatalError, ungrouped
-from pdserve_runtime.sidecar import checkpoint
-from pdserve_runtime.sidecar.cache_signal import signal_path, why_not_set
+from pdserve_runtime.sidecar.fastdeploy import checkpoint
+from pdserve_runtime.sidecar.fastdeploy.cache_signal import signal_path, why_not_set
 from pdserve_runtime.sidecar.processes import Process, find_messagers
 from pdserve_runtime.sidecar.state import SidecarState
 

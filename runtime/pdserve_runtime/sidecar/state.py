@@ -4,7 +4,7 @@ import logging
 import secrets
 
 from pdserve_runtime.contract import CacheStatus, Failure, PodConfig
-from pdserve_runtime.supervisor.state import PodState
+from pdserve_runtime.pod.state import PodState
 
 log = logging.getLogger(__name__)
 

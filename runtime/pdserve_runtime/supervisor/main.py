@@ -6,18 +6,17 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry
 
-from pdserve_runtime import logs
+from pdserve_runtime.builtin.options import parse_options
 from pdserve_runtime.contract import PodConfig
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.options import parse_options
-from pdserve_runtime.process import read_config
-from pdserve_runtime.server.metrics import metrics_route, new_registry
-from pdserve_runtime.server.service import listen
-from pdserve_runtime.supervisor.drain import drain_on_sigterm
-from pdserve_runtime.supervisor.ending import run_and_exit
-from pdserve_runtime.supervisor.engine import Engine
-from pdserve_runtime.supervisor.metrics import read_metrics
-from pdserve_runtime.supervisor.probes import probe_routes
+from pdserve_runtime.pod.drain import drain_on_sigterm
+from pdserve_runtime.pod.metrics import read_metrics
+from pdserve_runtime.pod.probes import probe_routes
+from pdserve_runtime.pod.state import Engine
+from pdserve_runtime.process import logs
+from pdserve_runtime.process.lifecycle import read_config, run_and_exit
+from pdserve_runtime.web.metrics import metrics_route, new_registry
+from pdserve_runtime.web.service import listen
 
 
 def engine_of(config: PodConfig, registry: CollectorRegistry) -> Engine:
@@ -26,7 +25,7 @@ def engine_of(config: PodConfig, registry: CollectorRegistry) -> Engine:
         from pdserve_runtime.sidecar.engine import Sidecar
 
         return Sidecar(config, config.fastdeploy)
-    from pdserve_runtime.supervisor.pod import Pod
+    from pdserve_runtime.builtin.supervision.pod import Pod
 
     return Pod(config, parse_options(sys.argv[1:]), registry)
 

@@ -13,7 +13,12 @@ from tests.cluster.cluster import OPERATOR
 from tests.cluster.load import request_body
 from tests.support.pods import raw_request
 
-_MODULES = {"owner": "cache", "engine": "engine", "supervisor": "supervisor", "router": "router"}
+_MODULES = {
+    "owner": "builtin.owner",
+    "engine": "builtin.engine",
+    "supervisor": "supervisor",
+    "router": "router",
+}
 
 
 def signal_process(process, signal, arena, clients, rng):

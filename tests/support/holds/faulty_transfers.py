@@ -12,7 +12,7 @@ _HEALTHY_BYTES = 1000  # past the handshake, and inside the first block
 
 
 def install(switch):
-    from pdserve_runtime.transfer import peer
+    from pdserve_runtime.builtin.transfer import peer
 
     connect = peer.connect
 

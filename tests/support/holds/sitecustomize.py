@@ -10,10 +10,10 @@ import os
 import signal
 import sys
 
-if "pdserve_runtime.cache" in sys.orig_argv and "PDSERVE_TEST_HOLD" in os.environ:
+if "pdserve_runtime.builtin.owner" in sys.orig_argv and "PDSERVE_TEST_HOLD" in os.environ:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
 
-    from pdserve_runtime.cache import owner
+    from pdserve_runtime.builtin.owner import main as owner
 
     report = owner.report
 
@@ -24,11 +24,11 @@ if "pdserve_runtime.cache" in sys.orig_argv and "PDSERVE_TEST_HOLD" in os.enviro
 
     owner.report = report_and_hold
 
-if "pdserve_runtime.engine" in sys.orig_argv and "PDSERVE_TEST_SLOW_STEP" in os.environ:
+if "pdserve_runtime.builtin.engine" in sys.orig_argv and "PDSERVE_TEST_SLOW_STEP" in os.environ:
     import threading
     import time
 
-    from pdserve_runtime.engine.sequence import Sequence
+    from pdserve_runtime.builtin.engine.sequence import Sequence
 
     create, slow = Sequence.__init__, os.environ["PDSERVE_TEST_SLOW_STEP"]
 
@@ -43,7 +43,7 @@ if "pdserve_runtime.engine" in sys.orig_argv and "PDSERVE_TEST_SLOW_STEP" in os.
 
     Sequence.__init__ = create_slowly
 
-if "pdserve_runtime.cache" in sys.orig_argv and "PDSERVE_TEST_TRANSFER_FAULT" in os.environ:
+if "pdserve_runtime.builtin.owner" in sys.orig_argv and "PDSERVE_TEST_TRANSFER_FAULT" in os.environ:
     import faulty_transfers
 
     faulty_transfers.install(os.environ["PDSERVE_TEST_TRANSFER_FAULT"])

@@ -1,7 +1,7 @@
 """FastDeploy's log files and event streams, cut at awkward places."""
 
-from pdserve_runtime.router.plain_events import PlainEvents
-from pdserve_runtime.sidecar.log_files import LogFiles
+from pdserve_runtime.router.dispatch.streams import PlainEvents
+from pdserve_runtime.sidecar.fastdeploy.log_files import LogFiles
 
 
 def test_each_line_is_copied_once_through_links_rotation_and_rewrites(tmp_path, capfd):

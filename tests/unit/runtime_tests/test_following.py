@@ -8,7 +8,7 @@ from aiohttp import web
 
 from pdserve_runtime.contract import Listener, PodStatus
 from pdserve_runtime.router import pods as following
-from pdserve_runtime.server.service import listen
+from pdserve_runtime.web.service import listen
 from tests.support.pods import HOST, free_port
 
 CACHE = {

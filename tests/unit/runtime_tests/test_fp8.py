@@ -4,11 +4,11 @@ import ml_dtypes
 import numpy as np
 import paddle
 
+from pdserve_runtime.builtin.engine.kv import view_layers
 from pdserve_runtime.cache.host import HostArena
 from pdserve_runtime.cache.layout import plan_layout
 from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.contract import CacheSettings
-from pdserve_runtime.engine.kv import view_layers
 
 
 def test_each_token_and_head_has_its_own_scale(tiny_model):

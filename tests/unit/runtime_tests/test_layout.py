@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdserve_runtime import limits
+from pdserve_runtime.builtin.transfer import wire
 from pdserve_runtime.cache.fingerprint import fingerprint, identity
 from pdserve_runtime.cache.layout import plan_layout
 from pdserve_runtime.cache.sizing import MIB, Memory, reserve_bytes, size_cache, weight_bytes
 from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.contract import CacheSettings
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.transfer import wire
+from pdserve_runtime.process.host import container_memory_limit, usable_cores
 from tests.support.checkpoints import write_checkpoint
 from tests.support.pods import pod_config
 
@@ -123,7 +123,7 @@ def test_limits_are_read_from_either_cgroup_version(tmp_path, monkeypatch, files
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert (limits.container_memory_limit(tmp_path), limits.usable_cores(tmp_path)) == (
+    assert (container_memory_limit(tmp_path), usable_cores(tmp_path)) == (
         memory,
         cores,
     )

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 
-from pdserve_runtime.engine import linear
+from pdserve_runtime.builtin.engine import linear
 
 INPUTS = 20
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from pdserve_runtime.engine.messages import Sampling
-from pdserve_runtime.engine.ngram import draft_from_history
-from pdserve_runtime.engine.sampling import pick_token
+from pdserve_runtime.builtin.engine.messages import Sampling
+from pdserve_runtime.builtin.engine.ngram import draft_from_history
+from pdserve_runtime.builtin.engine.sampling import pick_token
 
 PROBABILITIES = np.array([0.05, 0.4, 0.3, 0.15, 0.1])
 LOGITS = np.log(PROBABILITIES).astype(np.float32) + 3

@@ -6,12 +6,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from pdserve_runtime.cache.messages import StartPull
-from pdserve_runtime.engine.blocks import BlockPool
-from pdserve_runtime.engine.messages import Sampling, Submit
-from pdserve_runtime.engine.scheduler import Limits, Scheduler
-from pdserve_runtime.engine.sequence import Sequence
-from pdserve_runtime.transfer.wire import Ticket
+from pdserve_runtime.builtin.engine.blocks import BlockPool
+from pdserve_runtime.builtin.engine.messages import Sampling, Submit
+from pdserve_runtime.builtin.engine.scheduler import Limits, Scheduler
+from pdserve_runtime.builtin.engine.sequence import Sequence
+from pdserve_runtime.cache.messages import StartPull, Ticket
 
 BLOCK, BLOCKS = 2, 8
 TICKET = Ticket("127.0.0.1", 1, "incarnation", "lease")

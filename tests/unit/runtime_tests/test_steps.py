@@ -1,13 +1,13 @@
 import gc
 import sys
 
+from pdserve_runtime.builtin.engine.network import pick_rows
+from pdserve_runtime.builtin.engine.sequence import Chunk
+from pdserve_runtime.builtin.engine.start import load_network
 from pdserve_runtime.cache.host import HostArena
 from pdserve_runtime.cache.layout import plan_layout
 from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.contract import CacheSettings
-from pdserve_runtime.engine.network import pick_rows
-from pdserve_runtime.engine.sequence import Chunk
-from pdserve_runtime.engine.start import load_network
 
 STEPS = 200
 

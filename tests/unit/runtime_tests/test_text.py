@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from pdserve_runtime.server.errors import ApiError
-from pdserve_runtime.server.text import TextStream
-from pdserve_runtime.server.tokenizer import ModelTokenizer
+from pdserve_runtime.builtin.server.text import TextStream
+from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
+from pdserve_runtime.web.errors import ApiError
 
 texts = st.text("ab é語🙂", max_size=30)
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pdserve_runtime.router.dispatch.streams import Transcript
 from pdserve_runtime.router.legs import LostError
-from pdserve_runtime.router.transcript import Transcript
-from pdserve_runtime.server.resume import Sent, note
+from pdserve_runtime.web.resume import Sent, note
 
 ORIGIN = base64.b64encode(b"origin").decode()
 STEPS = [(0, [1], False), (1, [2, 3], False), (0, [4], True), (1, [5], False)]

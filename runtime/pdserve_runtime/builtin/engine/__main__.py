@@ -1,0 +1,16 @@
+import socket
+
+from pdserve_runtime.builtin.engine.tuning import tune_process
+from pdserve_runtime.builtin.launch import Launch, run_child
+from pdserve_runtime.process.host import usable_cores
+
+
+def main(launch: Launch, supervisor: socket.socket) -> None:
+    tune_process(launch.options.threads or usable_cores())
+
+    from pdserve_runtime.builtin.engine.start import serve  # Paddle reads its settings on import
+
+    serve(launch, supervisor)
+
+
+run_child("engine", main)

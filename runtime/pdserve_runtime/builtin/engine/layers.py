@@ -1,0 +1,88 @@
+"""The parts of a Llama-family decoder.
+
+They call `_C_ops`, because at one token a step the public wrappers cost as much as the kernels.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import paddle
+from paddle import Tensor, _C_ops
+
+from pdserve_runtime.builtin.engine.linear import Linear
+from pdserve_runtime.builtin.engine.tensors import cast, to_device
+from pdserve_runtime.checkpoint.model import WEIGHT_DTYPES, Model
+from pdserve_runtime.process.progress import Report, throttled
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Weights = Mapping[str, Tensor]
+
+
+class StoredWeights(Mapping[str, Tensor]):
+    """Reads one tensor at a time, so that loading needs little more than the weights."""
+
+    def __init__(self, model: Model, dtype: paddle.dtype, report: Report | None = None) -> None:
+        self._stored, self._dtype = model.weights, dtype
+        self._report = report and throttled(report)
+        self._unread = {name: stored.nbytes for name, stored in model.weights.items()}
+        self._total = sum(self._unread.values())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def __getitem__(self, name: str) -> Tensor:
+        stored = self._stored[name]
+        data = np.fromfile(stored.file, np.uint8, stored.nbytes, offset=stored.offset)
+        if self._unread.pop(name, 0) and self._report:
+            self._report(f"{1 - sum(self._unread.values()) / self._total:.0%}")
+        values = to_device(data).view(WEIGHT_DTYPES[stored.dtype])
+        return cast(values.reshape(stored.shape), self._dtype)
+
+
+def load_linear(weights: Weights, name: str) -> Linear:
+    return Linear(weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+
+
+class RmsNorm:
+    def __init__(self, weights: Weights, name: str, epsilon: float) -> None:
+        weight = cast(weights[f"{name}.weight"], paddle.float32)
+        # Paddle has no RMS norm on CPU, but its L2 norm differs only by these constants.
+        self._weight = weight * weight.shape[0] ** 0.5
+        self._epsilon = epsilon * weight.shape[0]
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        unit, _ = _C_ops.norm(cast(rows, paddle.float32), -1, self._epsilon, False)
+        return cast(_C_ops.multiply(unit, self._weight), rows.dtype)
+
+
+class DecoderLayer:
+    def __init__(self, weights: Weights, prefix: str, head_dim: int, epsilon: float) -> None:
+        def norm(name: str) -> RmsNorm:
+            return RmsNorm(weights, f"{prefix}.{name}", epsilon)
+
+        self._head_dim = head_dim
+        self._attention_norm = norm("input_layernorm")
+        self._mlp_norm = norm("post_attention_layernorm")
+        self._head_norms = None
+        if f"{prefix}.self_attn.q_norm.weight" in weights:
+            self._head_norms = norm("self_attn.q_norm"), norm("self_attn.k_norm")
+        *self._qkv, self._output = (
+            load_linear(weights, f"{prefix}.self_attn.{name}_proj") for name in "qkvo"
+        )
+        self._gate, self._up, self._down = (
+            load_linear(weights, f"{prefix}.mlp.{name}_proj") for name in ("gate", "up", "down")
+        )
+
+    def __call__(self, hidden: Tensor, attend: Attend) -> Tensor:
+        normed = self._attention_norm(hidden)
+        queries, keys, values = [p.to_rows(p.multiply(normed), self._head_dim) for p in self._qkv]
+        if self._head_norms:
+            queries, keys = self._head_norms[0](queries), self._head_norms[1](keys)
+        hidden = _C_ops.add(hidden, self._output(attend(queries, keys, values)))
+
+        normed = self._mlp_norm(hidden)
+        inner = _C_ops.multiply(_C_ops.silu(self._gate.multiply(normed)), self._up.multiply(normed))
+        return _C_ops.add(hidden, self._down(self._up.to_rows(inner, self._up.outputs)))

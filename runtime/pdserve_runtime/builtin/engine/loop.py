@@ -1,0 +1,172 @@
+"""The engine's loop: take orders, run a step, report."""
+
+import logging
+import select
+from collections import Counter
+
+import paddle
+
+from pdserve_runtime.builtin.engine.blocks import BlockPool
+from pdserve_runtime.builtin.engine.messages import Abort, Output, Report, Submit, ToEngine
+from pdserve_runtime.builtin.engine.runner import Result, Runner
+from pdserve_runtime.builtin.engine.scheduler import Limits, Scheduler
+from pdserve_runtime.builtin.engine.sequence import Sequence
+from pdserve_runtime.builtin.launch import Ping
+from pdserve_runtime.cache.attach import Attachment
+from pdserve_runtime.cache.layout import blocks_for
+from pdserve_runtime.cache.messages import (
+    DeclineLease,
+    FromOwner,
+    GrantLease,
+    LeaseEnded,
+    LeaseGranted,
+    PullEnded,
+    ReleaseLease,
+    ToOwner,
+)
+from pdserve_runtime.errors import FatalError
+from pdserve_runtime.process import logs
+from pdserve_runtime.process.channel import Channel
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(
+        self, runner: Runner, limits: Limits, cache: Attachment, supervisor: Channel[ToEngine]
+    ) -> None:
+        self._runner, self._cache, self._supervisor = runner, cache, supervisor
+        self._layout = cache.manifest.layout
+        self._pool = BlockPool(self._layout.usable_blocks)
+        self._counted: Counter[str] = Counter()
+        self._scheduler = Scheduler(self._pool, limits, self._tell_owner, self._counted)
+        self._outputs: list[Output] = []
+        self._pull_seconds: list[float] = []
+        self._leases: dict[int, list[int]] = {}
+
+    def run(self) -> None:
+        """Returns when the supervisor closes its end."""
+        while True:
+            for event in self._hear_owner():
+                self._on_owner(event)
+            try:
+                orders = self._supervisor.drain()
+            except ConnectionError:
+                return
+            for order in orders:
+                self._on_order(order)
+            if self._outputs:
+                self._report()  # a ticket should not wait for the next step
+            batch = self._scheduler.schedule()
+            if batch:
+                for result in self._runner.step(batch):
+                    self._on_result(result)
+            leased = self._lease_prefilled()
+            self._report()
+            if not batch and not leased:
+                in_leases = [block for blocks in self._leases.values() for block in blocks]
+                self._pool.check(self._scheduler.held_blocks() + in_leases)
+                select.select([self._supervisor.fileno(), self._cache.owner.fileno()], [], [])
+
+    def _on_order(self, order: ToEngine) -> None:
+        match order:
+            case Submit():
+                self._scheduler.add(Sequence(order))
+            case Abort():
+                self._scheduler.abort(order.id)
+                if order.id in self._leases:
+                    self._tell_owner(ReleaseLease(order.id))
+            case DeclineLease():
+                self._tell_owner(order)
+            case Ping():
+                self._supervisor.send(order)
+
+    def _on_owner(self, event: FromOwner) -> None:
+        match event:
+            case LeaseGranted():
+                self._outputs.append(Output(event.id, finish="length", ticket=event.ticket))
+                self._counted["leases_granted"] += 1
+            case LeaseEnded():
+                self._pool.release(self._leases.pop(event.id))
+                self._counted["leases_expired"] += event.expired
+            case PullEnded():
+                sequence = self._scheduler.pulling[event.id]
+                if event.error and not sequence.abandoned:
+                    trace = logs.fields(request_id=sequence.trace)
+                    log.warning("%s; computing the prompt here", event.error, extra=trace)
+                if event.error is None:
+                    self._pull_seconds.append(event.seconds)
+                self._scheduler.pull_ended(event.id, complete=event.error is None)
+
+    def _on_result(self, result: Result) -> None:
+        sequence = result.sequence
+        if result.broken:
+            self._scheduler.retire(sequence)
+            self._outputs.append(Output(sequence.id, error="the model computed NaN or infinity"))
+            return
+        in_prompt = max(0, min(result.positions, sequence.prompt_length - sequence.computed))
+        tokens = [token.id for token in result.tokens]
+        self._counted.update(
+            prompt_tokens_computed=in_prompt,
+            generated_tokens=len(tokens),
+            drafts_proposed=len(result.checked),
+            drafts_accepted=sum(a == b for a, b in zip(tokens, result.checked, strict=False)),
+        )
+        self._scheduler.advance(sequence, result.positions)
+        if tokens:
+            self._outputs.append(
+                Output(sequence.id, result.tokens, result.checked, sequence.finish)
+            )
+        if sequence.finish:
+            self._scheduler.retire(sequence)
+
+    def _lease_prefilled(self) -> bool:
+        """The peer computes the last position itself, so no hidden state has to cross."""
+        done = [s for s in self._scheduler.running if s.wants_lease and s.prefilled]
+        for sequence in done:
+            blocks = sequence.blocks[: blocks_for(sequence.computed, self._layout.block_size)]
+            if blocks:
+                self._pool.retain(blocks)
+                self._leases[sequence.id] = blocks
+                self._tell_owner(GrantLease(sequence.id, blocks, sequence.prompt_digest()))
+            else:
+                self._outputs.append(Output(sequence.id, finish="length"))
+            self._scheduler.retire(sequence)
+        return bool(done)
+
+    def _report(self) -> None:
+        self._counted["bytes_pulled"] = (
+            self._counted.pop("blocks_pulled", 0) * self._layout.block_bytes
+        )
+        leased = len({block for blocks in self._leases.values() for block in blocks})
+        report = Report(
+            outputs=self._outputs,
+            counted=+self._counted,
+            free_blocks=self._pool.free,
+            leased_blocks=leased,
+            running=len(self._scheduler.running),
+            waiting=len(self._scheduler.waiting) + len(self._scheduler.pulling),
+            pull_seconds=self._pull_seconds,
+        )
+        self._supervisor.send(report)
+        self._outputs, self._pull_seconds = [], []
+        self._counted.clear()
+
+    def _hear_owner(self) -> list[FromOwner]:
+        try:
+            return self._cache.owner.drain()
+        except ConnectionError as error:
+            raise _owner_died(error) from error
+
+    def _tell_owner(self, order: ToOwner) -> None:
+        # The owner is about to read or write blocks, from outside Paddle's stream.
+        if self._cache.manifest.device == "gpu":
+            paddle.device.synchronize()
+        try:
+            self._cache.owner.send(order)
+        except ConnectionError as error:
+            raise _owner_died(error) from error
+
+
+def _owner_died(error: ConnectionError) -> FatalError:
+    return FatalError("CacheOwnerDied", f"the engine lost the cache owner: {error}")

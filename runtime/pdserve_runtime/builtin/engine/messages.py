@@ -1,0 +1,74 @@
+"""What the supervisor and the engine say to each other."""
+
+from typing import Literal
+
+import msgspec
+
+from pdserve_runtime.builtin.launch import Ping, Stage
+from pdserve_runtime.cache.messages import DeclineLease, Ticket
+from pdserve_runtime.process.channel import Message
+
+FinishReason = Literal["stop", "length"]
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    max_tokens: int
+    min_tokens: int = 0
+    stop_tokens: tuple[int, ...] = ()
+    seed: int = 0
+    temperature: float = 0
+    top_p: float = 1
+    top_k: int = 0  # 0: no limit
+    min_p: float = 0
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float = 1
+    logit_bias: dict[int, float] = {}
+    logprobs: int | None = None  # how many alternatives to report
+
+
+class Submit(Message, frozen=True):
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    wants_lease: bool = False  # generate nothing, and keep the prompt's KV for a peer to pull
+    ticket: Ticket | None = None  # pull the prompt's KV instead of computing it
+    generated: tuple[int, ...] = ()  # by another pod, whose answer this one carries on
+    trace: str = ""  # the id that the logs know the request by
+
+
+class Abort(Message, frozen=True):
+    id: int
+
+
+class Token(msgspec.Struct, frozen=True, array_like=True):
+    id: int
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+class Output(msgspec.Struct, frozen=True):
+    id: int
+    tokens: list[Token] = []
+    drafts: list[int] = []  # what this step checked
+    finish: FinishReason | None = None
+    error: str | None = None
+    ticket: Ticket | None = None
+
+
+class Warm(Message, frozen=True):
+    """Every tensor is attached, and the largest step has run."""
+
+
+class Report(Message, frozen=True):
+    outputs: list[Output]
+    counted: dict[str, int]  # what to add to the pod's counters
+    free_blocks: int
+    leased_blocks: int
+    running: int
+    waiting: int
+    pull_seconds: list[float]
+
+
+ToEngine = Submit | Abort | DeclineLease | Ping
+FromEngine = Stage | Warm | Report

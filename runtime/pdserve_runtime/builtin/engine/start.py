@@ -1,0 +1,94 @@
+"""The engine's start: load, attach, run the largest step, then serve."""
+
+import signal
+import socket
+
+import paddle
+
+from pdserve_runtime.builtin.engine.loop import Engine
+from pdserve_runtime.builtin.engine.messages import Sampling, Submit, ToEngine, Warm
+from pdserve_runtime.builtin.engine.network import Network
+from pdserve_runtime.builtin.engine.runner import Runner
+from pdserve_runtime.builtin.engine.scheduler import Limits
+from pdserve_runtime.builtin.engine.sequence import Chunk, Sequence
+from pdserve_runtime.builtin.launch import Launch, Stage
+from pdserve_runtime.cache.attach import attach
+from pdserve_runtime.cache.fingerprint import fingerprint, identity
+from pdserve_runtime.cache.layout import COMPUTE_DTYPE, blocks_for, plan_layout
+from pdserve_runtime.cache.messages import Manifest
+from pdserve_runtime.checkpoint.model import Model
+from pdserve_runtime.contract import Device, PodConfig
+from pdserve_runtime.errors import FatalError
+from pdserve_runtime.process.channel import Channel
+from pdserve_runtime.process.progress import Report
+
+
+def serve(launch: Launch, sock: socket.socket) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Paddle would report it as a crash
+    supervisor: Channel[ToEngine] = Channel(sock, ToEngine)
+    config = launch.config
+    model = launch.open_model()
+    network = load_network(
+        model, config.device, lambda share: supervisor.send(Stage(f"loading weights: {share}"))
+    )
+
+    supervisor.send(Stage("waiting for the cache"))
+    cache = attach(launch.attach_socket, config.startup_timeout_seconds, allocates=True)
+    _check_identity(cache.manifest, model, config)
+    network.use_cache(cache.arena, cache.manifest.layout)
+
+    supervisor.send(Stage("running its largest step"))
+    limits = Limits(
+        block_size=config.cache.block_size,
+        max_sequences=config.max_sequences,
+        prefill_chunk=launch.options.prefill_chunk,
+        draft_tokens=launch.draft_tokens,
+        mtp=bool(model.mtp_layers),
+        prefix_cache=launch.options.prefix_cache,
+    )
+    runner = Runner(network, limits)
+    _run_largest_step(runner, limits, model.max_length)
+    supervisor.send(Warm())
+    Engine(runner, limits, cache, supervisor).run()
+
+
+def load_network(model: Model, device: Device, report: Report | None = None) -> Network:
+    if device == "gpu" and not paddle.is_compiled_with_cuda():
+        raise FatalError(
+            "NoCudaDevice", "the pod has a GPU, but its Paddle is a CPU build; use the GPU image"
+        )
+    paddle.set_device(device)
+    paddle.set_grad_enabled(False)
+    return Network(model, getattr(paddle, COMPUTE_DTYPE[device]), report)
+
+
+def _check_identity(manifest: Manifest, model: Model, config: PodConfig) -> None:
+    layout = plan_layout(model, config.cache, config.device, manifest.layout.blocks)
+    expected = fingerprint(identity(model, layout, config.device, config.transfer_backend))
+    if (manifest.layout, manifest.fingerprint) != (layout, expected):
+        raise FatalError(
+            "CacheMismatch",
+            f"the cache has fingerprint {manifest.fingerprint} and {len(manifest.layout.tensors)} "
+            f"tensors, but this engine's model has {expected} and {len(layout.tensors)}",
+        )
+
+
+def _run_largest_step(runner: Runner, limits: Limits, max_length: int) -> None:
+    """A full prompt chunk beside a full batch with all its drafts, all at the longest context.
+
+    Memory that would run out under load then runs out before Ready. No block is held yet, so the
+    sequences may share them.
+    """
+    blocks = list(range(blocks_for(max_length, limits.block_size)))
+
+    def entry(length: int, start: int, count: int) -> tuple[Sequence, Chunk]:
+        sequence = Sequence(Submit(0, [0] * length, Sampling(max_tokens=max_length - length)))
+        sequence.blocks, sequence.computed = blocks, start
+        if sequence.prefilled:
+            sequence.drafts = [0] * min(limits.draft_tokens, sequence.remaining - 1)
+        return sequence, Chunk(blocks, start, [0] * count + sequence.drafts)
+
+    chunk = min(limits.prefill_chunk, max_length - 1)
+    length = max(1, max_length - 2 * (1 + limits.draft_tokens))  # leaves room to draft again
+    decoding = [entry(length, length - 1, 1) for _ in range(limits.max_sequences)]
+    runner.step([entry(max_length, max_length - 1 - chunk, chunk), *decoding])

@@ -1,0 +1,88 @@
+"""How the supervisor starts a child process, and what every child says back."""
+
+import logging
+import os
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from pydantic import BaseModel
+
+from pdserve_runtime.builtin.options import Options
+from pdserve_runtime.checkpoint.model import Model
+from pdserve_runtime.contract import PodConfig
+from pdserve_runtime.errors import FatalError
+from pdserve_runtime.process import logs
+from pdserve_runtime.process.channel import Message, frame
+from pdserve_runtime.process.host import die_with_parent
+
+LAUNCH_ENV = "PDSERVE_LAUNCH"
+
+
+class Launch(BaseModel, frozen=True):
+    config: PodConfig
+    options: Options
+    model_folder: Path
+    mtp_folder: Path | None
+    attach_socket: Path
+
+    def open_model(self) -> Model:
+        return Model.open(self.model_folder, self.mtp_folder, self.config.model.max_length)
+
+    @property
+    def draft_tokens(self) -> int:
+        return self.config.speculative.tokens if self.config.speculative else 0
+
+
+class Stage(Message, frozen=True):
+    name: str
+
+
+class Ping(Message, frozen=True):
+    """From the supervisor. A child's main loop sends it back."""
+
+
+class Fatal(Message, frozen=True):
+    reason: str
+    message: str
+
+
+class Crash(Message, frozen=True):
+    """An error that nobody expected. Unlike a fatal one, a restart may get past it."""
+
+    message: str
+
+
+def run_child(name: str, main: Callable[[Launch, socket.socket], None]) -> None:
+    """Runs `main` with the socket to the supervisor, whose number is the only argument."""
+    die_with_parent()
+    logs.configure(name)
+    supervisor = socket.socket(fileno=int(sys.argv[1]))
+    try:
+        main(Launch.model_validate_json(os.environ[LAUNCH_ENV]), supervisor)
+    except FatalError as error:
+        logging.error("%s", error)
+        _exit(supervisor, Fatal(error.failure.reason, error.failure.message))
+    except Exception as error:
+        logging.exception("crashed")
+        _exit(supervisor, Crash(f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"))
+
+
+def abort(supervisor: socket.socket, error: FatalError) -> NoReturn:
+    """Ends the process from any thread, with no clean-up, for when freeing memory is unsafe."""
+    logging.error("%s", error)
+    _say(supervisor, Fatal(error.failure.reason, error.failure.message))
+    os._exit(1)
+
+
+def _exit(supervisor: socket.socket, last_words: Message) -> NoReturn:
+    _say(supervisor, last_words)
+    sys.exit(1)
+
+
+def _say(supervisor: socket.socket, last_words: Message) -> None:
+    with suppress(OSError):
+        supervisor.sendall(frame(last_words))

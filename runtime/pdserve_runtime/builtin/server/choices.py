@@ -1,0 +1,113 @@
+"""Runs every choice of a job, and merges their text into one stream."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from time import monotonic
+
+import msgspec
+
+from pdserve_runtime.builtin.engine.messages import FinishReason, Token
+from pdserve_runtime.builtin.server.engine_link import EngineLink
+from pdserve_runtime.builtin.server.handoff import Handoff
+from pdserve_runtime.builtin.server.job import Job
+from pdserve_runtime.builtin.server.requests import ChatRequest
+from pdserve_runtime.builtin.server.text import TextStream
+from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
+from pdserve_runtime.cache.messages import Ticket
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # so that choice 1 of one seed is not choice 0 of the next
+_DELTA_BYTES, _LOGPROB_BYTES = 500, 120  # as Python objects
+_REPLAYED_AT_ONCE = 256  # tokens; more would stall other streams
+
+
+@dataclass
+class Delta:
+    index: int
+    text: str = ""
+    tokens: list[Token] = field(default_factory=list)
+    finish: FinishReason | None = None
+    ticket: Ticket | None = None
+    time: float = field(default_factory=monotonic)  # not when a slow reader gets to it
+
+    @property
+    def logprob_bytes(self) -> int:
+        logprobs = sum(1 + len(t.alternatives) for t in self.tokens if t.logprob is not None)
+        return _LOGPROB_BYTES * logprobs
+
+
+async def run_choices(
+    job: Job, link: EngineLink, tokenizer: ModelTokenizer, hold: Callable[[int], None]
+) -> AsyncGenerator[Delta]:
+    queue: asyncio.Queue[Delta | Exception] = asyncio.Queue()
+    prefilled = [asyncio.Event() for _ in job.prompts]
+    leaders = {index // job.request.n: index for index in reversed(job.unfinished)}
+    if job.handoff.ticket and 0 not in leaders:
+        link.decline(job.handoff.ticket)
+
+    async def pump(index: int) -> None:
+        prompt = index // job.request.n
+        handoff = job.handoff if index == leaders.get(0) else Handoff()
+        try:
+            if index != leaders[prompt]:
+                await prefilled[prompt].wait()  # then the prefix cache has the prompt
+            async with aclosing(_one_choice(job, index, handoff, link, tokenizer)) as deltas:
+                async for delta in deltas:
+                    prefilled[prompt].set()
+                    hold(_DELTA_BYTES + delta.logprob_bytes)
+                    queue.put_nowait(delta)
+        except Exception as error:
+            queue.put_nowait(error)
+
+    tasks = [asyncio.create_task(pump(index)) for index in job.unfinished]
+    unfinished = len(tasks)
+    try:
+        while unfinished:
+            item = await queue.get()
+            if isinstance(item, Exception):
+                raise item
+            unfinished -= item.finish is not None
+            # An answer that is not streamed keeps its logprobs to the end. Its text is small.
+            hold(-_DELTA_BYTES - job.request.stream * item.logprob_bytes)
+            yield item
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _one_choice(
+    job: Job, index: int, handoff: Handoff, link: EngineLink, tokenizer: ModelTokenizer
+) -> AsyncGenerator[Delta]:
+    prompt, rules = job.prompts[index // job.request.n]
+    seed = (rules.seed + index % job.request.n * _SEED_STRIDE) % (1 << 64)
+    rules = msgspec.structs.replace(rules, seed=seed)
+    # A completion carries on the prompt's text, while a chat answer starts its own.
+    before = [] if isinstance(job.request, ChatRequest) else prompt
+    text = TextStream(
+        tokenizer.inner, before, job.stops, skip_special=job.request.skip_special_tokens
+    )
+    sent = job.sent[index].tokens
+    count = 0
+    # The client has this text, but for part of a character or of a stop string that is held back.
+    for count, earlier in enumerate(sent, 1):
+        text.add(earlier, may_stop=count > rules.min_tokens)
+        if count % _REPLAYED_AT_ONCE == 0:
+            await asyncio.sleep(0)
+    outputs = link.generate(prompt, rules, handoff, tuple(sent))
+    async with aclosing(outputs):
+        async for output in outputs:
+            delta = Delta(index, ticket=output.ticket)
+            for token in output.tokens:
+                count += 1
+                delta.tokens.append(token)
+                if token.id not in rules.stop_tokens:
+                    delta.text += text.add(token.id, may_stop=count > rules.min_tokens)
+                if text.stopped:
+                    break
+            if output.finish:
+                delta.text += text.finish()
+            delta.finish = "stop" if text.stopped else output.finish
+            yield delta
+            if delta.finish:
+                return

@@ -1,0 +1,41 @@
+"""Reads a request's `kv_transfer_params`, and writes those of a prefill pod's answer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from pdserve_runtime.cache.messages import Ticket
+from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.handoff import FIELD, TransferParams
+
+
+@dataclass(frozen=True)
+class Handoff:
+    wants_lease: bool = False
+    lease_name: str | None = None  # lets a router end the lease, even if it missed the answer
+    ticket: Ticket | None = None
+
+
+def read_handoff(body: dict[str, Any]) -> Handoff:
+    try:
+        given = msgspec.convert(body.get(FIELD) or {}, TransferParams)
+    except msgspec.ValidationError as error:
+        raise ApiError(400, f"{FIELD}: {error}", param=FIELD) from error
+    if not given.do_remote_prefill:
+        return Handoff(bool(given.do_remote_decode), given.lease_name)
+    host, port = given.remote_host, given.remote_port
+    if not (host and port and given.remote_engine_id and given.remote_lease):
+        raise ApiError(400, f"{FIELD} must be those that a prefill pod gave", param=FIELD)
+    return Handoff(ticket=Ticket(host, port, given.remote_engine_id, given.remote_lease))
+
+
+def transfer_params(ticket: Ticket) -> TransferParams:
+    return TransferParams(
+        do_remote_decode=False,
+        do_remote_prefill=True,
+        remote_engine_id=ticket.incarnation,
+        remote_host=ticket.host,
+        remote_port=ticket.port,
+        remote_lease=ticket.lease,
+    )

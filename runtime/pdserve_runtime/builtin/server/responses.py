@@ -1,0 +1,130 @@
+"""The JSON of answers, whole or streamed."""
+
+import functools
+from collections import Counter
+from typing import Any
+
+import msgspec
+
+from pdserve_runtime.builtin.engine.messages import Token
+from pdserve_runtime.builtin.server import handoff
+from pdserve_runtime.builtin.server.choices import Delta
+from pdserve_runtime.builtin.server.job import Job
+from pdserve_runtime.builtin.server.requests import ChatRequest
+from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
+from pdserve_runtime.cache.messages import Ticket
+from pdserve_runtime.web.handoff import FIELD
+
+Json = dict[str, Any]
+
+
+class Answer:
+    def __init__(self, job: Job, tokenizer: ModelTokenizer) -> None:
+        self._job = job
+        self._chat = isinstance(job.request, ChatRequest)
+        self._head = {"id": job.origin.id, "created": job.origin.created, "model": job.origin.model}
+        self._chunk_kind = "chat.completion.chunk" if self._chat else "text_completion"
+        self._generated: Counter[int] = Counter()
+        self._offsets: Counter[int] = Counter()
+        self._collected: dict[int, Json] = {}
+        self._ticket: Ticket | None = None
+        self._spell = functools.lru_cache(maxsize=4096)(tokenizer.token_bytes)
+        for index, sent in enumerate(job.sent):
+            self._generated[index] = len(sent.tokens)
+            if not self._chat and job.prompts[0][1].logprobs is not None:
+                self._offsets[index] = sum(len(self._text(token)) for token in sent.tokens)
+
+    def collect(self, delta: Delta) -> None:
+        """Builds the whole answer as it comes: doing so at the end would stall other streams."""
+        choice = self._choice(delta, "message")
+        if delta.index in self._collected:
+            _append(self._collected[delta.index], choice)
+        else:
+            self._collected[delta.index] = choice
+        self._ticket = delta.ticket
+
+    def whole(self) -> Json:
+        body = self._head | {
+            "object": "chat.completion" if self._chat else "text_completion",
+            "choices": [choice for _, choice in sorted(self._collected.items())],
+            "usage": self._usage(),
+        }
+        if self._job.handoff.wants_lease:
+            body[FIELD] = self._ticket and handoff.transfer_params(self._ticket)
+        return body
+
+    def chunk(self, delta: Delta) -> Json:
+        body = self._head | {"object": self._chunk_kind, "choices": [self._choice(delta, "delta")]}
+        if delta.ticket:
+            body[FIELD] = handoff.transfer_params(delta.ticket)
+        return body
+
+    def usage_chunk(self) -> Json:
+        return self._head | {"object": self._chunk_kind, "choices": [], "usage": self._usage()}
+
+    def _choice(self, delta: Delta, chat_key: str) -> Json:
+        choice: Json = {"index": delta.index}
+        if self._chat:
+            role = {} if self._generated[delta.index] else {"role": "assistant"}
+            choice[chat_key] = role | {"content": delta.text}
+        else:
+            choice["text"] = delta.text
+        self._generated[delta.index] += len(delta.tokens)
+        choice |= {"logprobs": self._logprobs(delta), "finish_reason": delta.finish}
+        if self._job.request.return_token_ids:
+            choice["token_ids"] = [token.id for token in delta.tokens]
+        return choice
+
+    def _usage(self) -> Json:
+        prompt = sum(len(tokens) for tokens, _ in self._job.prompts)
+        generated = self._generated.total()
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+        }
+
+    def _logprobs(self, delta: Delta) -> Json | None:
+        if not delta.tokens or delta.tokens[0].logprob is None:
+            return None
+        if self._chat:
+            return {"content": [self._chat_logprob(token) for token in delta.tokens]}
+        texts = [self._text(token.id) for token in delta.tokens]
+        offsets = []
+        for text in texts:
+            offsets.append(self._offsets[delta.index])
+            self._offsets[delta.index] += len(text)
+        return {
+            "tokens": texts,
+            "token_logprobs": [token.logprob for token in delta.tokens],
+            "top_logprobs": [
+                # Partial characters all read the same, and the likeliest should win the key.
+                {self._text(other): logprob for other, logprob in reversed(token.alternatives)}
+                for token in delta.tokens
+            ],
+            "text_offset": offsets,
+        }
+
+    def _chat_logprob(self, token: Token) -> msgspec.Raw:
+        def entry(token_id: int, logprob: float | None) -> Json:
+            spelling = list(self._spell(token_id))
+            return {"token": self._text(token_id), "logprob": logprob, "bytes": spelling}
+
+        alternatives = [entry(*other) for other in token.alternatives]
+        # Encoded now, since as objects these take ten times the memory.
+        return msgspec.Raw(
+            msgspec.json.encode(entry(token.id, token.logprob) | {"top_logprobs": alternatives})
+        )
+
+    def _text(self, token_id: int) -> str:
+        return self._spell(token_id).decode(errors="replace")
+
+
+def _append(choice: Json, later: Json) -> None:
+    for key, value in later.items():
+        if isinstance(value, dict):
+            _append(choice[key], value)
+        elif key in ("index", "finish_reason"):
+            choice[key] = value
+        elif value is not None:
+            choice[key] += value  # text, or a list with an item for each token

@@ -1,0 +1,1 @@
+"""Keeps the cache owner and the engine process running."""

@@ -1,0 +1,137 @@
+"""A child process and the channel to it."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, Generic
+
+from pdserve_runtime.builtin.launch import LAUNCH_ENV, Crash, Fatal, Launch, Ping
+from pdserve_runtime.builtin.options import Options
+from pdserve_runtime.errors import FatalError
+from pdserve_runtime.process.channel import AsyncChannel, Incoming
+
+_EXIT_SECONDS = 5
+_KILL_SECONDS = 120  # freeing a GPU's memory can take long
+
+_LOOKS = 10  # counted and not timed, so that a pause of the whole pod blames no child
+_IDLE_TICKS = 1  # what a stuck process's other threads may use between two looks
+
+
+class Child(Generic[Incoming]):
+    def __init__(
+        self, process: asyncio.subprocess.Process, channel: AsyncChannel[Incoming], options: Options
+    ) -> None:
+        self.process, self.channel = process, channel
+        self._ending = ""
+        self._watchdog = Watchdog(process.pid, lambda: channel.send(Ping()), options)
+
+    async def kill_if_frozen(self) -> None:
+        self._ending = f"{await self._watchdog.verdict()}, and was killed"
+        with suppress(ProcessLookupError):
+            self.process.kill()
+        self.channel.abort()  # one that is stuck in the kernel outlives even SIGKILL
+
+    async def messages(self) -> AsyncIterator[Incoming]:
+        """Ends when the child does. A fatal cause that it reports is raised here."""
+        with suppress(ConnectionError):
+            while True:
+                message = await self.channel.receive()
+                if isinstance(message, Fatal):
+                    raise FatalError(message.reason, message.message)
+                if isinstance(message, Crash):
+                    self._ending = f"raised {message.message}"
+                elif isinstance(message, Ping):
+                    self._watchdog.answered()
+                else:
+                    yield message
+
+    async def wait(self) -> str:
+        """Says how it ended, and kills it if it takes long."""
+        try:
+            await asyncio.wait_for(self.process.wait(), _EXIT_SECONDS)
+        except TimeoutError:
+            with suppress(ProcessLookupError):
+                self.process.kill()
+        try:
+            code = await asyncio.wait_for(self.process.wait(), _KILL_SECONDS)
+        except TimeoutError:
+            message = f"process {self.process.pid} still runs {_KILL_SECONDS} s after SIGKILL"
+            raise FatalError("ProcessStuck", message) from None
+        if self._ending:
+            return self._ending
+        if code == -signal.SIGKILL:
+            return "was killed by SIGKILL, as happens when memory runs out"
+        return (
+            f"was killed by {signal.strsignal(-code)}" if code < 0 else f"exited with code {code}"
+        )
+
+
+@asynccontextmanager
+async def start_child(module: str, launch: Launch, incoming: Any) -> AsyncIterator[Child[Any]]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", module, str(theirs.fileno())),
+            pass_fds=[theirs.fileno()],
+            # numpy's own BLAS threads would never work, but would cost memory in each process.
+            env=os.environ | {LAUNCH_ENV: launch.model_dump_json(), "OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,  # Ctrl-C reaches only the supervisor, which stops them in order
+        )
+    channel: AsyncChannel[Any] = await AsyncChannel.open(ours, incoming | Fatal | Crash | Ping)
+    child = Child(process, channel, launch.options)
+    watching = asyncio.create_task(child.kill_if_frozen())
+    try:
+        yield child
+    finally:
+        watching.cancel()
+        with suppress(ProcessLookupError):
+            process.terminate()
+        try:
+            await child.wait()
+        except asyncio.CancelledError:
+            await child.wait()  # even so, or the owner might stop before its engine has
+            raise
+        finally:
+            child.channel.close()
+
+
+class Watchdog:
+    def __init__(self, pid: int, ping: Callable[[], None], options: Options) -> None:
+        self._stat, self._ping, self._options = Path(f"/proc/{pid}/stat"), ping, options
+        self._answered = self._started = False
+
+    def answered(self) -> None:
+        self._answered = self._started = True
+
+    async def verdict(self) -> str:
+        """Returns only if the child must be killed, and says why."""
+        pause = self._options.frozen_seconds / _LOOKS
+        still = silent = ticks_before = 0
+        self._ping()
+        while still < _LOOKS:
+            await asyncio.sleep(pause)
+            state, ticks = self._look()
+            # While it starts it may wait for a disk or a peer, and has a deadline of its own.
+            waiting = self._started and state != "R" and ticks - ticks_before <= _IDLE_TICKS
+            still = still + 1 if state == "T" or waiting else 0
+            silent += self._started
+            ticks_before = ticks
+            if self._answered:
+                self._answered, still, silent = False, 0, 0
+                self._ping()
+            if silent * pause > self._options.step_seconds:
+                return f"computed for {self._options.step_seconds:g} s with no answer"
+        return f"was frozen for {self._options.frozen_seconds:g} s"
+
+    def _look(self) -> tuple[str, int]:
+        """The main thread's state, and the CPU time of all threads."""
+        try:
+            fields = self._stat.read_text().rpartition(")")[2].split()
+        except OSError:
+            return "R", 0  # no evidence against it
+        return fields[0], int(fields[11]) + int(fields[12])

@@ -1,0 +1,146 @@
+"""The builtin engine: keeps the cache owner and the engine's process running."""
+
+import asyncio
+import logging
+import tempfile
+from pathlib import Path
+from typing import NoReturn
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry
+
+from pdserve_runtime.builtin.engine.messages import FromEngine, Report, Warm
+from pdserve_runtime.builtin.launch import Launch, Stage
+from pdserve_runtime.builtin.options import Options
+from pdserve_runtime.builtin.server.api import Api
+from pdserve_runtime.builtin.server.engine_link import EngineLink
+from pdserve_runtime.builtin.server.job import Served
+from pdserve_runtime.builtin.server.timings import Timings
+from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
+from pdserve_runtime.builtin.supervision.canary import CanaryLink
+from pdserve_runtime.builtin.supervision.child import Child, start_child
+from pdserve_runtime.builtin.supervision.state import BuiltinState
+from pdserve_runtime.cache.devices import find_memory
+from pdserve_runtime.cache.messages import CanaryMoved, Manifest
+from pdserve_runtime.checkpoint.hub import fetch_model, fetch_weights
+from pdserve_runtime.contract import PodConfig
+from pdserve_runtime.errors import FatalError, ungrouped
+from pdserve_runtime.pod.drain import counted
+
+OWNER_MODULE = "pdserve_runtime.builtin.owner"
+ENGINE_MODULE = "pdserve_runtime.builtin.engine"
+_FAILED_STARTS = 3  # in a row; after that the kubelet's back-off is the better tool
+
+log = logging.getLogger(__name__)
+
+_FromOwner = Stage | Manifest | CanaryMoved
+
+
+class Pod:
+    body_budget = 128 << 20  # part of the reserve that the cache leaves free
+
+    def __init__(self, config: PodConfig, options: Options, registry: CollectorRegistry) -> None:
+        self._config, self._options = config, options
+        self.state = BuiltinState(config)
+        self._timings = Timings(registry, config.model.served_name)
+        self.state.capacity = capacity = config.max_sequences + options.max_waiting
+        self._api = Api(
+            config.model.served_name, capacity, options.backlog_mib << 20, self._timings
+        )
+        self._canary = CanaryLink()
+
+    def routes(self) -> list[web.RouteDef]:
+        return counted(self.state, self._api.routes() + self._canary.routes())
+
+    async def run(self) -> NoReturn:
+        loop = asyncio.get_running_loop()
+        with tempfile.TemporaryDirectory(prefix="pdserve-") as folder, ungrouped():
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.state.enforce_startup_deadline())
+                launch, served = await asyncio.to_thread(self._prepare, Path(folder), loop)
+                self.state.model_fetched()
+                # The engine is inside the owner's block, so the owner exits last.
+                async with (
+                    start_child(OWNER_MODULE, launch, _FromOwner) as owner,
+                    asyncio.TaskGroup() as followers,
+                ):
+                    followers.create_task(self._follow_owner(owner))
+                    followers.create_task(self._keep_engine(launch, served))
+        raise AssertionError("a follower returned")
+
+    def _prepare(self, folder: Path, loop: asyncio.AbstractEventLoop) -> tuple[Launch, Served]:
+        def report(progress: str) -> None:
+            loop.call_soon_threadsafe(self.state.model_fetching, progress)
+
+        config = self._config
+        find_memory(config)  # a missing GPU should not wait for a download
+        model_folder = fetch_model(config.model.name, config.model.revision, report)
+        mtp_folder = None
+        if config.speculative and config.speculative.method == "mtp":
+            name = config.speculative.model
+            mtp_folder = fetch_weights(name, None, report) if name else model_folder
+        launch = Launch(
+            config=config,
+            options=self._options,
+            model_folder=model_folder,
+            mtp_folder=mtp_folder,
+            attach_socket=folder / "cache.sock",
+        )
+        model = launch.open_model()
+        tokenizer = ModelTokenizer(model_folder, model.architecture.vocab_size)
+        return launch, Served(tokenizer, model.max_length)
+
+    async def _follow_owner(self, owner: Child[_FromOwner]) -> NoReturn:
+        async for message in owner.messages():
+            match message:
+                case Stage():
+                    self.state.owner_reached(message.name)
+                case Manifest():
+                    self._canary.open(owner.channel.send, message.incarnation)
+                    self._api.incarnation = message.incarnation
+                    self.state.cache_ready(message)
+                case CanaryMoved():
+                    self._canary.deliver(message)
+        self.state.stop()
+        raise FatalError("CacheOwnerDied", f"the cache owner {await owner.wait()}")
+
+    async def _keep_engine(self, launch: Launch, served: Served) -> NoReturn:
+        failed_starts = 0
+        while True:
+            async with start_child(ENGINE_MODULE, launch, FromEngine) as engine:
+                self.state.engine_reached("loading weights")
+                warmed = await self._follow_engine(engine, served)
+                self.state.engine_died()
+                ending = await engine.wait()
+            log.warning("the engine %s", ending)
+            failed_starts = 0 if warmed else failed_starts + 1
+            if failed_starts == _FAILED_STARTS:
+                raise FatalError(
+                    "EngineCrashed", f"the engine failed {failed_starts} starts; last it {ending}"
+                )
+
+    async def _follow_engine(self, engine: Child[FromEngine], served: Served) -> bool:
+        link = EngineLink(engine.channel.send)
+        warmed = False
+        try:
+            async for message in engine.messages():
+                match message:
+                    case Stage():
+                        self.state.engine_reached(message.name)
+                    case Warm():
+                        warmed = True
+                        self._api.open(served, link)
+                        self.state.engine_warm()
+                    case Report():
+                        self.state.counters.update(message.counted)
+                        self.state.blocks_changed(
+                            free=message.free_blocks, leased=message.leased_blocks
+                        )
+                        self.state.running, self.state.waiting = message.running, message.waiting
+                        for seconds in message.pull_seconds:
+                            self._timings.pull.observe(seconds)
+                        link.deliver(message.outputs)
+        finally:
+            self._api.close()
+            link.close()
+        return warmed

@@ -1,0 +1,83 @@
+"""The state of a pod of the builtin engine, from what its cache owner and its engine report."""
+
+from pdserve_runtime.cache.messages import Manifest
+from pdserve_runtime.contract import CacheStatus, PodConfig
+from pdserve_runtime.pod.state import PodState
+
+_OWNER_STAGES = {
+    "started": "sizing the cache",
+    "planned": "allocating the cache",
+    "allocated": "exporting the cache",
+    "exported": "about to signal cache-ready",
+}
+
+
+class BuiltinState(PodState):
+    def __init__(self, config: PodConfig) -> None:
+        super().__init__(config, {"supervisor": "fetching the model"})
+        self._free_blocks = self._leased_blocks = 0
+        self._manifest: Manifest | None = None
+
+    @property
+    def idle(self) -> bool:
+        return super().idle and not self._leased_blocks
+
+    @property
+    def outstanding(self) -> str:
+        return f"{super().outstanding} and {self._leased_blocks} leased blocks"
+
+    def blocks_changed(self, *, free: int, leased: int) -> None:
+        self._free_blocks, self._leased_blocks = free, leased
+        self._work_ended()
+
+    def model_fetching(self, progress: str) -> None:
+        self._stages["supervisor"] = f"fetching the model: {progress}"
+        self._announce()
+
+    def model_fetched(self) -> None:
+        self._stages = {"owner": "starting", "engine": "starting"}
+        self._announce()
+
+    def owner_reached(self, stage: str) -> None:
+        self._stages["owner"] = _OWNER_STAGES[stage]
+        self._announce()
+
+    def cache_ready(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._free_blocks = manifest.layout.usable_blocks
+        del self._stages["owner"]
+        self._announce()
+
+    def engine_reached(self, stage: str) -> None:
+        self._stages["engine"] = stage
+        self._announce()
+
+    def engine_warm(self) -> None:
+        del self._stages["engine"]
+        self._announce()
+
+    def engine_died(self) -> None:
+        self.counters["engine_restarts"] += 1
+        # The owner has revoked every lease, and the next engine starts with an empty pool.
+        free = self._manifest.layout.usable_blocks if self._manifest else 0
+        self.blocks_changed(free=free, leased=0)
+        self.running = self.waiting = 0
+        self.engine_reached("restarting")
+
+    def _cache_status(self) -> CacheStatus | None:
+        if (manifest := self._manifest) is None:
+            return None
+        layout = manifest.layout
+        return CacheStatus(
+            incarnation=manifest.incarnation,
+            fingerprint=manifest.fingerprint,
+            identity=manifest.identity,
+            dtype=layout.tensors[0].dtype,
+            tensors=layout.counts(),
+            bytes=layout.nbytes,
+            block_size=layout.block_size,
+            blocks=layout.usable_blocks,
+            free_blocks=self._free_blocks,
+            leased_blocks=self._leased_blocks,
+            transport=manifest.transport,
+        )

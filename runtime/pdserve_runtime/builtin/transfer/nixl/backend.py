@@ -1,0 +1,100 @@
+"""The holder of a lease learns where its blocks are, and reads them with NIXL."""
+
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import numpy as np
+
+from pdserve_runtime.builtin.options import Options
+from pdserve_runtime.builtin.transfer import wire
+from pdserve_runtime.builtin.transfer.leases import Lease, RefusalError
+from pdserve_runtime.builtin.transfer.nixl.agent import Agent, NixlError, ucx_transports
+from pdserve_runtime.builtin.transfer.nixl.ranges import Placement, pair_ranges
+from pdserve_runtime.builtin.transfer.nixl.reader import Reader
+from pdserve_runtime.builtin.transfer.nixl.renewal import Renewal
+from pdserve_runtime.builtin.transfer.peer import Peer, PullError
+from pdserve_runtime.cache.arena import Arena, Blocks
+from pdserve_runtime.cache.layout import Layout
+from pdserve_runtime.contract import Device, TransferBackend
+from pdserve_runtime.errors import FatalError
+
+# A pull can stop only between reads, and the end of a read is its only sign of progress.
+READ_BYTES = 64 << 20
+# NIXL has nothing to wait on. The pause between looks grows with the read's age, up to a limit.
+_PAUSE_SHARE, _LONGEST_PAUSE_SECONDS = 0.01, 0.001
+
+
+class NixlBackend:
+    name: TransferBackend = "nixl"
+
+    def __init__(
+        self,
+        arena: Arena,
+        layout: Layout,
+        device: Device,
+        options: Options,
+        incarnation: str,
+        abort: Callable[[FatalError], NoReturn],
+    ) -> None:
+        self.transport = f"nixl/ucx:{ucx_transports()}"
+        self._arena, self._layout, self._options, self._abort = arena, layout, options, abort
+        memory = (device, arena.address, layout.nbytes)
+        self._tensors = [arena.address + tensor.offset for tensor in layout.tensors]
+        self._server = Agent(incarnation, *memory, own_thread=True)
+        self._metadata = self._server.metadata()
+        try:
+            self._reader = Reader(Agent(f"{incarnation}-reader", *memory, own_thread=False))
+        except FatalError:
+            self._server.close()
+            raise
+
+    def admit(self, lease: Lease) -> wire.Reply:
+        seconds = self._options.lease_seconds
+        return wire.Located(self._metadata, self._tensors, lease.blocks.tolist(), seconds)
+
+    def read(self, span: wire.Span, lease: Lease) -> wire.Frames:
+        raise RefusalError("transfer.backend nixl sends no bytes on this port")
+
+    def copy(self, peer: Peer, opening: wire.Open, blocks: Blocks) -> None:
+        located = peer.ask(opening, wire.Located)
+        if (len(located.tensors), len(located.blocks)) != (len(self._tensors), opening.blocks):
+            raise PullError("the peer located other blocks than were asked for")
+        wanted = np.array(located.blocks[opening.blocks - len(blocks) :], np.int64)
+        theirs, ours = Placement(located.tensors, wanted), Placement(self._tensors, blocks)
+        renewal = Renewal(peer, located.lease_seconds)
+        self._arena.make_current()
+        try:
+            with self._reader.connected(peer.ticket, located.metadata):
+                for span in wire.plan_spans(self._layout, 0, len(blocks), READ_BYTES):
+                    peer.check_wanted()
+                    renewal.tick()
+                    ranges = pair_ranges(self._layout, span, theirs, ours)
+                    self._outwait(self._reader.start(opening.incarnation, *ranges), peer, renewal)
+                    renewal.settle()
+        except NixlError as error:
+            raise PullError(f"NIXL's connection was refused or lost: {error}") from error
+
+    def tend(self) -> None:
+        self._reader.forget_departed()
+
+    def close(self) -> None:
+        self._reader.close()
+        self._server.close()
+
+    def _outwait(self, read: int, peer: Peer, renewal: Renewal) -> None:
+        """Releasing a read does not stop its bytes: only its end, or our exit, does."""
+        start, limit = time.monotonic(), self._options.nixl_read_seconds
+        while not self._reader.has_ended(read):
+            age = time.monotonic() - start
+            if age > limit:
+                self._abort(
+                    FatalError(
+                        "TransferStuck",
+                        f"a NIXL read from {peer.ticket.host}:{peer.ticket.port} has not ended "
+                        f"after {limit:g} s and cannot be cancelled, so its blocks can never be "
+                        "reused; check that pod, and that UCX's ports are open between the two",
+                    )
+                )
+            renewal.tick()
+            time.sleep(min(age * _PAUSE_SHARE, _LONGEST_PAUSE_SECONDS))

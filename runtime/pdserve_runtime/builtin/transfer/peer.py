@@ -1,0 +1,106 @@
+"""A connection to another cache owner's transfer port."""
+
+import threading
+import time
+import uuid
+from typing import TypeAlias, TypeVar
+
+import msgspec
+import zmq
+
+from pdserve_runtime.builtin.transfer import wire
+from pdserve_runtime.cache.messages import Ticket
+
+Context: TypeAlias = "zmq.Context[zmq.Socket[bytes]]"
+Expected = TypeVar("Expected", bound=wire.Reply)
+
+_TICK_MS = 50
+_QUEUED_REPLIES = 16
+_decoder = msgspec.msgpack.Decoder(wire.Reply)
+
+
+class PullError(Exception):
+    """The destination blocks hold nothing of use."""
+
+
+class Connection:
+    def __init__(self, context: Context) -> None:
+        self.socket = context.socket(zmq.DEALER)
+        # Left to itself, zmq would hide a dead peer by reconnecting.
+        lost = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+        self._lost = self.socket.get_monitor_socket(lost, f"inproc://{uuid.uuid4()}")
+
+    @property
+    def lost(self) -> bool:
+        return bool(self._lost.poll(0))
+
+    def close(self) -> None:
+        self.socket.disable_monitor()
+        self._lost.close(linger=0)
+        self.socket.close(linger=0)
+
+
+class Peer(Connection):
+    """The requests and replies of one pull."""
+
+    def __init__(
+        self,
+        context: Context,
+        ticket: Ticket,
+        largest: int,
+        stall_seconds: float,
+        cancel: threading.Event,
+    ) -> None:
+        super().__init__(context)
+        self.ticket = ticket
+        self._stall_seconds, self._cancel = stall_seconds, cancel
+        self.socket.setsockopt(zmq.MAXMSGSIZE, largest)
+        self.socket.setsockopt(zmq.RCVHWM, _QUEUED_REPLIES)
+        self.socket.setsockopt(zmq.RCVTIMEO, _TICK_MS)
+        self.socket.setsockopt(zmq.SNDTIMEO, int(stall_seconds * 1000))
+
+    @property
+    def answered(self) -> bool:
+        return bool(self.socket.poll(0))
+
+    def send(self, request: wire.Request) -> None:
+        self.socket.send(msgspec.msgpack.encode(request))
+
+    def ask(self, request: wire.Request, expected: type[Expected]) -> Expected:
+        self.send(request)
+        return self.receive(expected)[0]
+
+    def receive(self, expected: type[Expected]) -> tuple[Expected, list[zmq.Frame]]:
+        deadline = time.monotonic() + self._stall_seconds
+        while True:
+            self.check_wanted()
+            try:
+                header, *frames = wire.receive_frames(self.socket)
+            except zmq.Again:
+                if self.lost:
+                    raise PullError("the connection was refused or lost") from None
+                if time.monotonic() > deadline:
+                    raise PullError(f"no answer for {self._stall_seconds:g} s") from None
+            else:
+                return _decode(header, expected), frames
+
+    def check_wanted(self) -> None:
+        if self._cancel.is_set():
+            raise PullError("cancelled")
+
+
+def connect(socket: "zmq.Socket[bytes]", ticket: Ticket) -> None:
+    socket.setsockopt(zmq.IPV6, ":" in ticket.host)
+    socket.connect(wire.endpoint(ticket.host, ticket.port))
+
+
+def _decode(header: zmq.Frame, expected: type[Expected]) -> Expected:
+    try:
+        reply = _decoder.decode(header.buffer)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise PullError(f"unreadable reply: {error}") from error
+    if isinstance(reply, wire.Refused):
+        raise PullError(f"refused: {reply.reason[:200]}")
+    if not isinstance(reply, expected):
+        raise PullError("the peer answered out of turn")
+    return reply

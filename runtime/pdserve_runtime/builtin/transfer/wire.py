@@ -1,0 +1,131 @@
+"""The messages between two cache owners. Each request names its lease and gets one reply."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import msgspec
+import zmq
+
+from pdserve_runtime.cache.arena import Bytes
+from pdserve_runtime.cache.layout import CacheTensor, Layout
+from pdserve_runtime.process.channel import Message
+
+# Large enough to hide the cost of a message, small enough to stay in cache between its copies.
+MESSAGE_BYTES = 2 << 20
+MAX_HEADER_BYTES = 4096
+_MORE = int(zmq.SNDMORE)
+
+Index = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Frames = list[bytes | memoryview]
+
+
+class Span(msgspec.Struct, frozen=True, array_like=True):
+    """The pieces in one message or read: a range of tensors by a range of the lease's blocks."""
+
+    first_tensor: Index
+    end_tensor: Index
+    first_block: Index
+    end_block: Index
+
+    def nbytes(self, layout: Layout) -> int:
+        tensors = layout.tensors[self.first_tensor : self.end_tensor]
+        return sum(tensor.piece_bytes for tensor in tensors) * (self.end_block - self.first_block)
+
+    def split(self, layout: Layout, payload: Bytes) -> Iterator[tuple[CacheTensor, Bytes]]:
+        """Each tensor with its part of the payload, one row for each block."""
+        count = self.end_block - self.first_block
+        start = 0
+        for tensor in layout.tensors[self.first_tensor : self.end_tensor]:
+            end = start + count * tensor.piece_bytes
+            yield tensor, payload[start:end].reshape(count, -1)
+            start = end
+
+
+class Open(Message, frozen=True):
+    lease: str
+    incarnation: str
+    backend: str
+    fingerprint: str
+    prompt_digest: bytes
+    blocks: int
+
+
+class Read(Message, frozen=True):
+    lease: str
+    span: Span
+
+
+class Renew(Message, frozen=True):
+    lease: str
+
+
+class Close(Message, frozen=True):
+    """Ends the lease. Agreement proves that it held throughout."""
+
+    lease: str
+
+
+class Agreed(Message, frozen=True):
+    pass
+
+
+class Located(Message, frozen=True):
+    """Agreement to an `Open` under NIXL, with all that a read of the lease's blocks needs."""
+
+    metadata: bytes  # of the owner's NIXL agent
+    tensors: list[Index]  # the address of each
+    blocks: list[Index]
+    lease_seconds: Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Pieces(Message, frozen=True):
+    """The payload follows as a second frame."""
+
+    span: Span
+    checksum: int
+
+
+class Refused(Message, frozen=True):
+    reason: str
+
+
+Request = Open | Read | Renew | Close
+Reply = Agreed | Located | Pieces | Refused
+
+
+def largest_message(layout: Layout) -> int:
+    return max(MESSAGE_BYTES, *(tensor.piece_bytes for tensor in layout.tensors))
+
+
+def plan_spans(layout: Layout, first_block: int, end_block: int, limit: int) -> Iterator[Span]:
+    """Covers every piece once: small tensors share a span, and large ones take several."""
+    count = end_block - first_block
+    sizes = [tensor.piece_bytes for tensor in layout.tensors]
+    first = 0
+    while count and first < len(sizes):
+        end, width = first + 1, sizes[first]
+        while end < len(sizes) and (width + sizes[end]) * count <= limit:
+            width += sizes[end]
+            end += 1
+        step = max(1, limit // width)
+        for block in range(first_block, end_block, step):
+            yield Span(first, end, block, min(block + step, end_block))
+        first = end
+
+
+def send_frames(socket: "zmq.Socket[bytes]", frames: Frames) -> None:
+    """Cheaper than pyzmq's multipart calls, which build enums for each frame."""
+    for frame in frames[:-1]:
+        socket.send(frame, _MORE)
+    socket.send(frames[-1], copy=False)
+
+
+def receive_frames(socket: "zmq.Socket[bytes]") -> list[zmq.Frame]:
+    frames = [socket.recv(copy=False)]
+    while frames[-1].more:
+        frames.append(socket.recv(copy=False))
+    return frames
+
+
+def endpoint(host: str, port: int) -> str:
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"

@@ -1,0 +1,1 @@
+"""The state, probes, drain and metrics of a model pod of any engine."""

@@ -1,0 +1,142 @@
+"""The pod's state, from which both the probes and /status are answered."""
+
+import asyncio
+import logging
+import secrets
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn, Protocol
+
+from aiohttp import web
+
+from pdserve_runtime.contract import CacheStatus, Counters, Failure, Phase, PodConfig, PodStatus
+from pdserve_runtime.errors import FatalError
+
+log = logging.getLogger(__name__)
+
+
+class PodState(ABC):
+    def __init__(self, config: PodConfig, stages: dict[str, str]) -> None:
+        self._config = config
+        self.counters: Counter[str] = Counter()
+        self.capacity: int | None = None
+        self.running = self.waiting = 0  # sequences, where the engine tells
+        self.draining = False
+        self.alive = True  # False asks the kubelet to restart the engine's container
+        self._requests = 0
+        self._stages = stages  # of each part that is not ready
+        self._was_ready = self._stopping = self._failed = False
+        self._cause: Failure | None = None
+        self._boot = secrets.token_hex(4)
+        self._changes = 0
+        self._changed = asyncio.Event()
+
+    @property
+    def version(self) -> str:
+        return f"{self._boot}-{self._changes}"
+
+    @property
+    def phase(self) -> Phase:
+        if self._failed:
+            return "Failed"
+        if self._stopping:
+            return "Stopping"
+        if self.draining:
+            return "Draining"
+        if not self._stages:
+            return "Ready"
+        return "Recovering" if self._was_ready else "Starting"
+
+    @property
+    def stage(self) -> str:
+        if self._stopping:
+            return "stopping"
+        if self.draining:
+            return f"draining {self.outstanding}"
+        return "; ".join(f"{who}: {what}" for who, what in self._stages.items()) or "serving"
+
+    @property
+    def idle(self) -> bool:
+        return not self._requests
+
+    @property
+    def outstanding(self) -> str:
+        return f"{self._requests} requests"
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            self._work_ended()
+
+    def drain(self) -> None:
+        self.draining = True
+        self._announce()
+
+    def stop(self, cause: Failure | None = None) -> None:
+        self._stopping = True
+        if cause and not self._failed:
+            self._failed, self._cause = True, cause
+        self._announce()
+
+    async def wait(self, condition: Callable[[], bool], timeout: float | None) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    await self._changed.wait()
+        return condition()
+
+    async def enforce_startup_deadline(self) -> NoReturn:
+        """It starts anew whenever a Ready pod falls back."""
+        seconds = self._config.startup_timeout_seconds
+        while await self.wait(lambda: self.phase == "Ready", seconds):
+            await self.wait(lambda: self.phase == "Recovering", None)
+        raise FatalError("StartupTimeout", f"not ready after {seconds:g} s; still at {self.stage}")
+
+    def status(self) -> PodStatus:
+        return PodStatus(
+            version=self.version,
+            deployment=self._config.deployment,
+            engine=self._config.engine,
+            role=self._config.role,
+            revision=self._config.revision,
+            served_name=self._config.model.served_name,
+            phase=self.phase,
+            stage=self.stage,
+            cause=self._cause,
+            cache=None if self._stopping else self._cache_status(),
+            capacity=self.capacity,
+            counters=Counters(**self.counters),
+        )
+
+    @abstractmethod
+    def _cache_status(self) -> CacheStatus | None: ...
+
+    def _work_ended(self) -> None:
+        if self.draining and self.idle:
+            self._announce()
+
+    def _announce(self) -> None:
+        self._was_ready = self._was_ready or self.phase == "Ready"
+        self._changes += 1
+        self._changed.set()
+        self._changed = asyncio.Event()
+        log.info("%s (%s)", self.phase, self.stage)
+
+
+class Engine(Protocol):
+    body_budget: int  # bytes, for the requests in flight
+
+    @property
+    def state(self) -> PodState: ...
+
+    def routes(self) -> list[web.RouteDef]:
+        """Beside the probes. Those that a drain must wait for are `counted`."""
+
+    async def run(self) -> NoReturn:
+        """Keeps `state` true. Ends only by cancellation, or with a cause that ends the process."""

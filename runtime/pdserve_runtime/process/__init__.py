@@ -1,0 +1,1 @@
+"""What every process needs to start, log and end."""

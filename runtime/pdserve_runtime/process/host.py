@@ -1,0 +1,54 @@
+"""What the container and the machine allow, and the libc settings that Python lacks."""
+
+import ctypes
+import os
+import signal
+from pathlib import Path
+
+from pdserve_runtime.contract import CPU_REQUEST_ENV
+
+CGROUP = Path("/sys/fs/cgroup")
+
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+_libc = ctypes.CDLL(None)
+
+
+def machine_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def container_memory_limit(cgroup: Path = CGROUP) -> int | None:
+    words = _words(cgroup / "memory.max") or _words(cgroup / "memory/memory.limit_in_bytes")
+    # For "no limit", cgroup v2 says "max" and v1 gives a huge number.
+    if not words or words[0] == "max" or int(words[0]) >= 1 << 62:
+        return None
+    return int(words[0])
+
+
+def usable_cores(cgroup: Path = CGROUP) -> int:
+    """The CPU limit, else the request: threads that spin on cores we lack slow every pod."""
+    quota = _words(cgroup / "cpu.max") or (
+        _words(cgroup / "cpu/cpu.cfs_quota_us") + _words(cgroup / "cpu/cpu.cfs_period_us")
+    )
+    if len(quota) == 2 and quota[0].isdigit():
+        cores = int(quota[0]) // int(quota[1])
+    else:
+        cores = int(os.environ.get(CPU_REQUEST_ENV, "1"))
+    return max(1, min(cores, len(os.sched_getaffinity(0))))
+
+
+def _words(path: Path) -> list[str]:
+    return path.read_text().split() if path.exists() else []
+
+
+def die_with_parent() -> None:
+    """An orphan would hold its ports and its memory for ever."""
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def reuse_large_buffers() -> None:
+    """Otherwise glibc maps each one afresh, and the page faults cost more than the work."""
+    _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    _libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)

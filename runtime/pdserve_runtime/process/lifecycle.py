@@ -1,0 +1,68 @@
+"""How a container's first process reads its settings, is stopped, and records why it ended."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+import uvloop
+from pydantic import BaseModel, ValidationError
+
+from pdserve_runtime.contract import CONFIG_ENV, Failure
+from pdserve_runtime.errors import FatalError
+
+Config = TypeVar("Config", bound=BaseModel)
+
+TERMINATION_LOG = Path("/dev/termination-log")
+
+
+def read_config(kind: type[Config]) -> Config:
+    try:
+        return kind.model_validate_json(os.environ.get(CONFIG_ENV, ""))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, [CONFIG_ENV, *first["loc"]]))
+        raise FatalError("InvalidConfig", f"{where}: {first['msg']}") from error
+
+
+def cancel_on_signals(first: Callable[[], None] = lambda: None) -> None:
+    """SIGTERM or SIGINT cancels the calling task, once, so that its clean-up is not cut short."""
+    task = asyncio.current_task()
+    assert task is not None
+
+    def stop() -> None:
+        if not task.cancelling():
+            first()
+            task.cancel()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+
+
+def run_and_exit(work: Callable[[], Awaitable[None]]) -> None:
+    uvloop.run(_run_and_exit(work))
+
+
+async def _run_and_exit(work: Callable[[], Awaitable[None]]) -> NoReturn:
+    code = 1
+    try:
+        with suppress(asyncio.CancelledError):
+            await work()
+        code = 0
+    except FatalError as error:
+        _record(error.failure)
+    except Exception as error:
+        logging.exception("the supervisor failed")
+        _record(Failure(reason="SupervisorCrashed", message=repr(error)))
+    os._exit(code)  # a normal exit would wait for the thread of an unfinished download
+
+
+def _record(failure: Failure) -> None:
+    logging.error("%s", failure.termination_message())
+    # The kubelet makes the file, so outside a pod there is none to write.
+    with suppress(FileNotFoundError), TERMINATION_LOG.open("r+") as file:
+        file.write(failure.termination_message())

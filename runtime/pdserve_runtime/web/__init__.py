@@ -1,0 +1,1 @@
+"""The HTTP code that the router and the model pods share."""

@@ -1,0 +1,76 @@
+"""What a decode pod tells the router, so that another pod can carry its stream on.
+
+Asked by a header, the pod names the stream's origin in a response header, and puts one SSE comment,
+a note, before each event. So the router follows a stream without parsing its JSON:
+
+    :0 17 94       choice 0 got tokens 17 and 94
+    :1 5 .         choice 1 got token 5, and has finished
+    :end           on the last chunk, the usage and [DONE], which a client gets all or none of
+    :error         on an error and its [DONE]
+"""
+
+import base64
+from typing import Annotated, Any, Self
+
+import msgspec
+from msgspec import Meta, Struct
+
+from pdserve_runtime.web.bodies import Count
+from pdserve_runtime.web.errors import ApiError
+
+FIELD = "pdserve_resume"
+NOTES_HEADER = "X-Pdserve-Notes"
+ORIGIN_HEADER = "X-Pdserve-Origin"
+END_NOTE = b":end"
+ERROR_NOTE = b":error"
+_FINISHED = b"."
+
+
+class Origin(Struct, frozen=True):
+    """All that the first pod chose. The router passes it on unread."""
+
+    id: str
+    created: int
+    model: str
+    prompts_digest: str
+    seeds: list[Annotated[int, Meta(ge=0)]]  # one for each prompt
+
+    def header(self) -> str:
+        return base64.b64encode(msgspec.json.encode(self)).decode()
+
+
+class Sent(Struct):
+    """How much of one choice the client has."""
+
+    tokens: list[Count] = []
+    finished: bool = False
+
+
+class Resume(Struct):
+    origin: bytes  # base64 in JSON, like the header
+    sent: dict[Count, Sent]
+
+    @classmethod
+    def from_notes(cls, origin_header: str, notes: bytes) -> Self:
+        sent: dict[int, Sent] = {}
+        for line in notes.split(b":")[1:]:
+            index, *words = line.split()
+            choice = sent.setdefault(int(index), Sent())
+            choice.tokens += [int(word) for word in words if word != _FINISHED]
+            choice.finished = _FINISHED in words
+        return cls(base64.b64decode(origin_header), sent)
+
+
+def note(index: int, tokens: list[int], *, finished: bool) -> bytes:
+    words = [b":%d" % index, *(b"%d" % token for token in tokens)]
+    return b" ".join([*words, _FINISHED] if finished else words)
+
+
+def read_resume(body: dict[str, Any]) -> tuple[Origin, dict[int, Sent]] | None:
+    if body.get(FIELD) is None:
+        return None
+    try:
+        given = msgspec.convert(body[FIELD], Resume, str_keys=True)
+        return msgspec.json.decode(given.origin, type=Origin), given.sent
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(400, f"{FIELD}: {error}", param=FIELD) from error
