@@ -103,7 +103,7 @@ def status(
     """Show each pod, and for whatever is not ready, the cause and what to do."""
     from pdserve_cli.status import command
     from pdserve_cli.status.cluster import Cluster
-    from pdserve_operator.kube import ApiError
+    from pdserve_operator.kube.client import ApiError
 
     try:
         cluster = Cluster(kubeconfig, context)
@@ -155,11 +155,11 @@ def operator(
     import asyncio
     import logging
 
-    from pdserve_operator.kube import ApiError, StartError
-    from pdserve_operator.leadership import LeadershipLost
+    from pdserve_operator.kube.client import ApiError, StartError
+    from pdserve_operator.kube.leadership import LeadershipLost
+    from pdserve_operator.kube.watches import WatchError
     from pdserve_operator.main import Settings, run
     from pdserve_operator.objects import Key
-    from pdserve_operator.watches import WatchError
     from pdserve_runtime.errors import ungrouped
     from pdserve_runtime.process import logs
 

@@ -14,11 +14,11 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 
 from pdserve_operator.api import Defaults
 from pdserve_operator.api.names import KIND, SCALER_KIND
-from pdserve_operator.controller import Controller
-from pdserve_operator.kube import ApiError, Kube, StartError, connect
-from pdserve_operator.leadership import Leadership
+from pdserve_operator.controller.loop import Controller
+from pdserve_operator.kube.client import ApiError, Kube, StartError, connect
+from pdserve_operator.kube.leadership import Leadership
+from pdserve_operator.kube.watches import watch
 from pdserve_operator.objects import Key
-from pdserve_operator.watches import watch
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from pdserve_operator.api.names import MODEL_ROLES, TRANSFER_GATE
-from pdserve_operator.fleet import is_ready
+from pdserve_operator.fleet.sets import is_ready
 from pdserve_operator.objects import condition_of, name_of
 from pdserve_runtime.contract import FASTDEPLOY_MODULE
 from tests.cluster.cluster import direct_session, wait_for

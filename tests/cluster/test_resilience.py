@@ -13,9 +13,9 @@ import aiohttp
 import pytest
 
 from pdserve_operator.api import Defaults
-from pdserve_operator.controller import Controller
-from pdserve_operator.fleet import is_ready
-from pdserve_operator.kube import Kube, connect
+from pdserve_operator.controller.loop import Controller
+from pdserve_operator.fleet.sets import is_ready
+from pdserve_operator.kube.client import Kube, connect
 from pdserve_operator.objects import controller_uid, name_of, uid_of
 from tests.cluster.cluster import wait_for
 from tests.cluster.simulated_pods import NEVER_STARTS, simulated_manifest, simulated_pods

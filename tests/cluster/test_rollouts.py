@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from pdserve_operator.fleet import is_ready, serves_alone
+from pdserve_operator.fleet.sets import is_ready, serves_alone
 from pdserve_operator.objects import condition_of, name_of
 from pdserve_operator.readiness.gate import running_instance
 from tests.cluster.api_link import ApiLink

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from pdserve_operator.fleet import is_ready
+from pdserve_operator.fleet.sets import is_ready
 from pdserve_operator.objects import condition_of, name_of
 from tests.cluster.cluster import wait_for
 from tests.cluster.workspace import Workspace, tiny_manifest

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from pdserve_operator.render.fastdeploy_command import fastdeploy_config
+from pdserve_operator.render.engines.fastdeploy import fastdeploy_config
 from pdserve_runtime.contract import CONFIG_ENV, FETCH_COMMAND
 from tests.support.fastdeploy_pods import FastDeployPod, fastdeploy_spec
 from tests.support.hub_stand_in import Hub

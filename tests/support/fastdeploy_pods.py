@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import requests
 
-from pdserve_operator.render.fastdeploy_command import fastdeploy_command, fastdeploy_config
+from pdserve_operator.render.engines.fastdeploy import fastdeploy_command, fastdeploy_config
 from pdserve_runtime.contract import CONFIG_ENV, FastDeployPorts
 from pdserve_runtime.process.host import die_with_parent
 from pdserve_runtime.sidecar.fastdeploy.cache_signal import signal_path

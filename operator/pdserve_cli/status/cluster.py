@@ -12,9 +12,9 @@ import urllib3
 from kubernetes import client, config
 from kubernetes.stream import portforward
 
-from pdserve_operator import kubeconfig
 from pdserve_operator.api.names import DEPLOYMENT_LABEL, FETCH_CONTAINER, KIND
-from pdserve_operator.kube import ApiError, resource_path, server_message
+from pdserve_operator.kube import kubeconfig
+from pdserve_operator.kube.client import ApiError, resource_path, server_message
 from pdserve_operator.objects import Object, name_of, uid_of
 from pdserve_runtime.contract import HTTP_PORT, PodStatus
 

@@ -11,10 +11,10 @@ from pdserve_cli.status.cluster import Cluster
 from pdserve_cli.status.report import Report, deployment_report, pod_report
 from pdserve_cli.status.text import as_text
 from pdserve_operator.api.names import FETCH_CONTAINER, POD_ROLES, ROLE_LABEL
-from pdserve_operator.kube import ApiError
+from pdserve_operator.controller.store import key_of
+from pdserve_operator.kube.client import ApiError
 from pdserve_operator.objects import Key, Object, name_of, uid_of
 from pdserve_operator.readiness.gate import has_gate, running_instance
-from pdserve_operator.store import key_of
 
 _WATCH_SECONDS = 2  # a poll, since cache use and progress cause no event
 

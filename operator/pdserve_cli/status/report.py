@@ -11,9 +11,9 @@ from pdserve_operator.api.names import (
     TRANSFER_GATE,
     UNREACHABLE,
 )
-from pdserve_operator.fleet import is_ready
+from pdserve_operator.fleet.diagnosis import Finding, pod_failure, waiting_for
+from pdserve_operator.fleet.sets import is_ready
 from pdserve_operator.objects import Object, condition_of, is_terminating, name_of
-from pdserve_operator.status import Finding, pod_failure, waiting_for
 from pdserve_runtime.contract import PodStatus
 
 

@@ -10,9 +10,9 @@ from pydantic import Field
 
 from pdserve_operator.api.allowance import Allowance
 from pdserve_operator.api.base import ApiModel, Rule
-from pdserve_operator.api.engine_rules import ENGINE_RULES
 from pdserve_operator.api.names import GPU_RESOURCE, MODEL_MOUNT, PodRole
 from pdserve_operator.api.quantity import ByteQuantity, Quantity
+from pdserve_operator.api.rules import ENGINE_RULES
 from pdserve_runtime.contract import (
     ENGINES,
     Abilities,

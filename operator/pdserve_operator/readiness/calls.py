@@ -1,5 +1,7 @@
 """One request to a pod. It runs an image of the user's choosing, so its answer is not trusted."""
 
+import asyncio
+from collections.abc import AsyncIterator
 from typing import TypeVar
 
 import aiohttp
@@ -8,11 +10,15 @@ from yarl import URL
 
 from pdserve_operator.objects import Object
 from pdserve_operator.readiness.gate import Unreachable
+from pdserve_runtime.contract import MAX_STATUS_WAIT_SECONDS, PodStatus
 
 _ANSWER_SECONDS = 5
 _MAX_BYTES = 256 * 1024
 
 Answer = TypeVar("Answer", bound=BaseModel)
+
+_FIRST_RETRY_SECONDS = 0.05
+_MAX_RETRY_SECONDS = 1.0
 
 
 def url_of(pod: Object, port: int, path: str) -> URL:
@@ -48,3 +54,29 @@ async def call(
         return Unreachable(f"no connection on port {url.port}")
     except ValidationError:
         return Unreachable("its answer is not a pdserve status")
+
+
+async def reports(
+    session: aiohttp.ClientSession, host: str, port: int
+) -> AsyncIterator[PodStatus | Unreachable]:
+    url = URL.build(scheme="http", host=host, port=port, path="/status")
+    version, pause = None, _FIRST_RETRY_SECONDS
+    while True:
+        report = await _poll(session, url, version)
+        yield report
+        if isinstance(report, PodStatus) and report.version != version:
+            version, pause = report.version, _FIRST_RETRY_SECONDS
+        elif isinstance(report, PodStatus):
+            await asyncio.sleep(_FIRST_RETRY_SECONDS)  # never spin on a pod that does not wait
+        else:
+            await asyncio.sleep(pause)
+            version, pause = None, min(1.5 * pause, _MAX_RETRY_SECONDS)
+
+
+async def _poll(
+    session: aiohttp.ClientSession, url: URL, after: str | None
+) -> PodStatus | Unreachable:
+    if after is None:
+        return await call(session, url, PodStatus)
+    url = url.with_query(after=after, wait=MAX_STATUS_WAIT_SECONDS)
+    return await call(session, url, PodStatus, takes=MAX_STATUS_WAIT_SECONDS)

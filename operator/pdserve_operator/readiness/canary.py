@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import aiohttp
 
 from pdserve_operator.api.names import TRANSFER_FAILED
+from pdserve_operator.fleet.diagnosis import Finding
 from pdserve_operator.readiness.calls import call, url_of
 from pdserve_operator.readiness.gate import Unreachable
 from pdserve_operator.readiness.transfer_gate import Life, Member, has_passed, mismatch, pair_of
-from pdserve_operator.status import Finding
 from pdserve_runtime.contract import (
     CANARY_OFFER_ROUTE,
     CANARY_PULL_ROUTE,

@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 import aiohttp
 
 from pdserve_operator.api.names import CACHE_READY_GATE, TRANSFER_GATE
-from pdserve_operator.kube import ApiError, Kube, timestamp
+from pdserve_operator.kube.client import ApiError, Kube, timestamp
 from pdserve_operator.objects import Key, Object, name_of, uid_of, version_of
 from pdserve_operator.readiness import gate
+from pdserve_operator.readiness.calls import reports
 from pdserve_operator.readiness.canary import Canaries
-from pdserve_operator.readiness.polling import reports
 from pdserve_operator.readiness.transfer_gate import Member, wanted_transfer_gate
 from pdserve_runtime.contract import HTTP_PORT
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import aiohttp
 
-from pdserve_operator.fleet import PodSet, is_ready
+from pdserve_operator.fleet.sets import PodSet, is_ready
 from pdserve_operator.objects import Object, name_of
 from pdserve_operator.readiness.calls import call, url_of
 from pdserve_operator.readiness.gate import Unreachable

@@ -13,7 +13,8 @@ from pdserve_operator.api.names import (
     ROLE_LABEL,
     TRANSFER_GATE,
 )
-from pdserve_operator.fleet import is_ready, is_recovering
+from pdserve_operator.fleet.diagnosis import Finding
+from pdserve_operator.fleet.sets import is_ready, is_recovering
 from pdserve_operator.objects import Object, name_of, uid_of
 from pdserve_operator.readiness.gate import (
     Gate,
@@ -22,7 +23,6 @@ from pdserve_operator.readiness.gate import (
     running_instance,
     wanted_gate,
 )
-from pdserve_operator.status import Finding
 from pdserve_runtime.contract import ENGINES, Abilities, CacheStatus, PodStatus
 
 _VERIFIED = "Verified"

@@ -6,14 +6,12 @@ from pdserve_operator.api import Defaults, PDDeployment
 from pdserve_operator.api.names import POD_ROLES, PodRole
 from pdserve_operator.objects import Object
 from pdserve_operator.render.config import pod_config
-from pdserve_operator.render.disruption import disruption_budget
 from pdserve_operator.render.hashes import revision
 from pdserve_operator.render.merge import TemplateError
-from pdserve_operator.render.network_policy import network_policies
 from pdserve_operator.render.pinning import pending_defaults, pinned_defaults
 from pdserve_operator.render.replica_sets import replica_set
 from pdserve_operator.render.router import router_access
-from pdserve_operator.render.services import services
+from pdserve_operator.render.supporting import disruption_budget, network_policies, services
 
 __all__ = [
     "TemplateError",

@@ -18,6 +18,52 @@ _MERGE_KEYS = {
 _REPLACED_WHOLE = {"env", "volumes", "preStop"}
 
 
+def overlay_pod(ours: Object, theirs: Object, path: str) -> Object:
+    """Merge the user's pod spec over ours, keeping what readiness depends on."""
+    pod = strategic_merge(ours, theirs, path)
+    (main,) = ours["containers"]
+    containers = {container["name"]: container for container in pod.get("containers", [])}
+    if main["name"] not in containers:
+        raise TemplateError(f"{path}.containers: cannot remove the container {main['name']!r}")
+    for name, container in containers.items():
+        if "image" not in container:
+            raise TemplateError(
+                f"{path}.containers: {name!r} has no image; to change ours, name {main['name']!r}"
+            )
+
+    merged = containers[main["name"]]
+    _keep_probes(main, merged)
+    if gates := ours.get("readinessGates"):
+        added = [gate for gate in pod.get("readinessGates", []) if gate not in gates]
+        pod["readinessGates"] = gates + added
+    if "initContainers" in ours:
+        _keep_sidecar(ours, pod, path)
+        merged["lifecycle"] = merged.get("lifecycle", {}) | main["lifecycle"]  # the drain
+    return pod
+
+
+def _keep_probes(ours: Object, merged: Object) -> None:
+    """Timings may be tuned, but not what is asked."""
+    for probe in ("readinessProbe", "livenessProbe"):
+        if probe in ours:
+            merged[probe] = (merged.get(probe) or ours[probe]) | {"httpGet": ours[probe]["httpGet"]}
+
+
+def _keep_sidecar(ours: Object, pod: Object, path: str) -> None:
+    """A supervisor in a container of its own must still see the engine, and no other."""
+    kept = {container["name"]: container for container in pod.get("initContainers", [])}
+    for container in ours["initContainers"]:
+        if (name := container["name"]) not in kept:
+            raise TemplateError(f"{path}.initContainers: cannot remove the container {name!r}")
+        _keep_probes(container, kept[name])
+        if "restartPolicy" in container:
+            kept[name]["restartPolicy"] = container["restartPolicy"]
+    if pod.get("shareProcessNamespace") is not True:
+        raise TemplateError(f"{path}.shareProcessNamespace: the supervisor needs it")
+    if pod.get("hostIPC"):
+        raise TemplateError(f"{path}.hostIPC: pods on one node would share message queues")
+
+
 class TemplateError(ValueError):
     """A podTemplate that cannot be merged. The message starts with the field's path."""
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pdserve_operator.api import Defaults, PDDeployment, RoleSpec
 from pdserve_operator.api.names import CACHE_READY_GATE, GPU_RESOURCE, TRANSFER_GATE
 from pdserve_operator.objects import Object
-from pdserve_operator.render.builtin_pod import builtin_pod
-from pdserve_operator.render.fastdeploy_pod import fastdeploy_pod
+from pdserve_operator.render.engines.builtin import builtin_pod
+from pdserve_operator.render.engines.fastdeploy import fastdeploy_pod
 from pdserve_runtime.contract import EngineName, Role
 
 # Each gives a pod whose one container runs the model, and in which a supervisor answers on the

@@ -1,8 +1,7 @@
 """Ready, Progressing and Degraded, and the line that `kubectl get pd` shows."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Literal
 
 from pdserve_operator.api import Condition, RoleStatus, Status
@@ -14,9 +13,10 @@ from pdserve_operator.api.names import (
     TRANSFER_GATE,
     PodRole,
 )
-from pdserve_operator.fleet import PodSet, is_ready, is_unchecked, usable_pods
+from pdserve_operator.fleet.diagnosis import Finding, failures, waiting_for
+from pdserve_operator.fleet.sets import PodSet, is_ready, is_unchecked, usable_pods
 from pdserve_operator.objects import Object, condition_of, name_of
-from pdserve_operator.status.diagnosis import Finding, failures, waiting_for
+from pdserve_operator.rollout.intent import Target
 from pdserve_runtime.contract import HTTP_PORT
 
 _HEADLINE_LENGTH = 120
@@ -25,24 +25,6 @@ _UNCHECKED = Finding(
     "this engine cannot move a canary, so only settings and sampled weights were compared;"
     " nor can it carry on a stream whose pod is lost",
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Target:
-    """What the spec asks for. It is empty when the spec cannot be rendered."""
-
-    revision: str | None = None
-    replicas: Mapping[PodRole, int] = field(default_factory=dict)
-    set_names: Mapping[PodRole, str] = field(default_factory=dict)
-    pending_defaults: Sequence[str] = ()
-    decodes_alone: bool = True
-
-    @property
-    def lacks_prefill(self) -> bool:
-        return not (self.decodes_alone or self.replicas["prefill"])
-
-    def is_current(self, pod_set: PodSet) -> bool:
-        return self.set_names.get(pod_set.role) == pod_set.name
 
 
 def condition(obj: Object, kind: str, holds: bool | None, finding: Finding, now: str) -> Condition:

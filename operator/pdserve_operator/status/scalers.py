@@ -2,18 +2,13 @@
 
 from collections.abc import Sequence
 
-from pdserve_operator.api.names import DEPLOYMENT_LABEL, ROLE_LABEL, PodRole
+from pdserve_operator.api.names import DEPLOYMENT_LABEL, ROLE_LABEL
 from pdserve_operator.api.scaler import ScalerStatus
-from pdserve_operator.fleet import PodSet
-from pdserve_operator.objects import Object, created_at, is_terminating, name_of
+from pdserve_operator.fleet.diagnosis import Finding
+from pdserve_operator.fleet.sets import PodSet
+from pdserve_operator.objects import Object, name_of
+from pdserve_operator.rollout.intent import active_scalers
 from pdserve_operator.status.conditions import condition
-from pdserve_operator.status.diagnosis import Finding
-
-
-def active_scalers(scalers: Sequence[Object]) -> dict[PodRole, Object]:
-    """The oldest of each role, so that a second one cannot take over by accident."""
-    newest_first = sorted(scalers, key=lambda s: (created_at(s), name_of(s)), reverse=True)
-    return {s["spec"]["role"]: s for s in newest_first if not is_terminating(s)}
 
 
 def scaler_status(

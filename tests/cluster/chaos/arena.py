@@ -7,7 +7,7 @@ from pathlib import Path
 import requests
 
 from pdserve_operator.api.names import MODEL_ROLES, POD_ROLES
-from pdserve_operator.fleet import is_ready
+from pdserve_operator.fleet.sets import is_ready
 from pdserve_operator.objects import name_of, uid_of
 from tests.cluster import cluster as api
 from tests.cluster.workspace import tiny_manifest, with_env

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from pdserve_operator.api.names import MODEL_ROLES
-from pdserve_operator.plan import Budget, SetState, plan
+from pdserve_operator.rollout.plan import Budget, SetState, plan
 
 PENDING, STARTING, CACHE_READY, READY = range(4)
 

@@ -7,14 +7,16 @@ from datetime import UTC, datetime
 import pytest
 
 from pdserve_cli.manifest import load_deployment
-from pdserve_operator import render, rollout
+from pdserve_operator import render
 from pdserve_operator.api import Defaults
-from pdserve_operator.api.engine_rules import RESERVED_FLAGS
 from pdserve_operator.api.names import CACHE_READY_GATE, POD_ROLES, TRANSFER_GATE
+from pdserve_operator.api.rules.fastdeploy import RESERVED_FLAGS
 from pdserve_operator.api.spec import RolloutSpec
-from pdserve_operator.fleet import PodSet
+from pdserve_operator.fleet.sets import PodSet
 from pdserve_operator.readiness.transfer_gate import Member, pair_of
-from pdserve_operator.status import Target, build_status
+from pdserve_operator.rollout.intent import Target
+from pdserve_operator.rollout.steps import next_replicas
+from pdserve_operator.status import build_status
 from pdserve_runtime.contract import Failure
 from tests.support.fastdeploy_pods import STAND_IN
 from tests.unit.operator_tests.builders import REPO, deployment, pod, pod_template
@@ -188,21 +190,21 @@ def test_ready_needs_both_roles_of_one_revision_and_says_what_was_not_checked():
     assert conditions(target(prefill=0))["Ready"] == ("False", "ScaledToZero")
 
 
-def next_replicas(wanted, *new):
+def planned(wanted, *new):
     old = [pod_set(role, "old", unchecked(role)) for role in ("prefill", "decode")]
-    return rollout.next_replicas(RolloutSpec(), wanted, [*old, *new], (), datetime.now(UTC))
+    return next_replicas(RolloutSpec(), wanted, [*old, *new], (), datetime.now(UTC))
 
 
 def test_a_new_decode_pod_whose_peer_is_not_ready_replaces_no_old_one():
     waiting = [unchecked(ready=False), unschedulable("Insufficient nvidia.com/gpu")]
     new = pod_set("prefill", "new", *waiting), pod_set("decode", "new", unchecked())
-    assert next_replicas(target(prefill=2), *new)["old-decode"] == 1
+    assert planned(target(prefill=2), *new)["old-decode"] == 1
 
 
 @pytest.mark.parametrize("ready", [False, True])
 def test_old_prefill_stays_as_long_as_old_decode_though_the_spec_wants_none(ready):
     new = pod_set("decode", "new", pod(ready=ready))
-    replicas = next_replicas(target(decodes_alone=True, prefill=0), new)
+    replicas = planned(target(decodes_alone=True, prefill=0), new)
     assert replicas["old-prefill"] == replicas["old-decode"] == int(not ready)
 
 

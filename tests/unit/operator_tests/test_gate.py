@@ -6,6 +6,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
+from pdserve_operator.readiness.calls import reports
 from pdserve_operator.readiness.gate import (
     Gate,
     Unreachable,
@@ -13,7 +14,6 @@ from pdserve_operator.readiness.gate import (
     current_gate,
     wanted_gate,
 )
-from pdserve_operator.readiness.polling import reports
 from tests.unit.operator_tests.builders import pod, report
 
 

@@ -2,8 +2,8 @@ import asyncio
 import logging
 import re
 
+from pdserve_operator.controller.queue import WorkQueue
 from pdserve_operator.objects import Key
-from pdserve_operator.queue import WorkQueue
 
 A, B = Key("team", "a"), Key("team", "b")
 

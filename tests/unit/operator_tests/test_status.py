@@ -3,8 +3,10 @@ from datetime import UTC, datetime
 import pytest
 
 from pdserve_operator.api.names import POD_ROLES
-from pdserve_operator.fleet import PodSet, is_recovering, pod_sets
-from pdserve_operator.status import Finding, Target, build_status, pod_failure
+from pdserve_operator.fleet.diagnosis import Finding, pod_failure
+from pdserve_operator.fleet.sets import PodSet, is_recovering, pod_sets
+from pdserve_operator.rollout.intent import Target
+from pdserve_operator.status import build_status
 from tests.unit.operator_tests.builders import pod
 
 PARENT = {"metadata": {"name": "chat", "namespace": "team", "generation": 3}}

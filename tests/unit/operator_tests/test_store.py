@@ -1,7 +1,7 @@
 """News of an object arrives by watch, by list and in answers to writes, in any order."""
 
+from pdserve_operator.controller.store import Store
 from pdserve_operator.objects import Key, version_of
-from pdserve_operator.store import Store
 
 KEY = Key("team", "chat")
 

@@ -3,9 +3,9 @@ from datetime import UTC, datetime
 import pytest
 
 from pdserve_operator.api.names import TRANSFER_GATE
+from pdserve_operator.fleet.diagnosis import Finding
 from pdserve_operator.readiness.gate import Unreachable, as_condition
 from pdserve_operator.readiness.transfer_gate import Member, mismatch, pair_of, wanted_transfer_gate
-from pdserve_operator.status import Finding
 from tests.unit.operator_tests.builders import pod, report
 
 BROKEN = Finding("TransferFailed", "no route")

@@ -14,8 +14,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from pdserve_operator.api.names import KIND, POD_ROLES
+from pdserve_operator.controller.store import Store
 from pdserve_operator.objects import Key, Object
-from pdserve_operator.store import Store
 
 
 class Metrics(Collector):

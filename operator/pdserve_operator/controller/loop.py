@@ -7,14 +7,15 @@ import aiohttp
 
 from pdserve_operator.api import Defaults
 from pdserve_operator.api.names import DEPLOYMENT_LABEL, KIND
-from pdserve_operator.children import Blocked
-from pdserve_operator.kube import ApiError, Kube
-from pdserve_operator.metrics import Metrics
+from pdserve_operator.controller.children import Blocked
+from pdserve_operator.controller.metrics import Metrics
+from pdserve_operator.controller.queue import WorkQueue
+from pdserve_operator.controller.reconcile import Reconciler
+from pdserve_operator.controller.store import Store, key_of
+from pdserve_operator.kube.client import ApiError, Kube
+from pdserve_operator.kube.kinds import CHILD_KINDS, KINDS
 from pdserve_operator.objects import Key, Object, version_of
-from pdserve_operator.queue import WorkQueue
 from pdserve_operator.readiness import GateKeeper
-from pdserve_operator.reconcile import Reconciler
-from pdserve_operator.store import CHILD_KINDS, KINDS, Store, key_of
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,14 @@ from datetime import UTC, datetime
 import aiohttp
 from pydantic import BaseModel, ValidationError
 
-from pdserve_operator import events, render, rollout
+from pdserve_operator import render
 from pdserve_operator.api import Defaults, PDDeployment, describe_errors
 from pdserve_operator.api.names import DEPLOYMENT_LABEL, KIND, SCALER_KIND
-from pdserve_operator.children import Applied, Blocked, Children
-from pdserve_operator.fleet import PodSet, is_ready
-from pdserve_operator.intent import Intent, View, intent_of, resizes_live_sets, view_of
-from pdserve_operator.kube import Kube, timestamp
+from pdserve_operator.controller.children import Applied, Blocked, Children, record_event
+from pdserve_operator.controller.store import Store
+from pdserve_operator.fleet.diagnosis import Finding
+from pdserve_operator.fleet.sets import PodSet, is_ready, pod_sets
+from pdserve_operator.kube.client import Kube, timestamp
 from pdserve_operator.objects import (
     Key,
     Object,
@@ -20,11 +21,22 @@ from pdserve_operator.objects import (
     created_at,
     is_terminating,
     name_of,
+    uid_of,
     version_of,
 )
 from pdserve_operator.readiness import GateKeeper, unrouted_pods
-from pdserve_operator.status import Finding, Target, build_status, scaler_status
-from pdserve_operator.store import Store
+from pdserve_operator.rollout.intent import Intent, Target, View, intent_of, resizes_live_sets
+from pdserve_operator.rollout.steps import next_replicas
+from pdserve_operator.status import build_status, scaler_status
+
+
+def view_of(store: Store, key: Key) -> View | None:
+    """None if the deployment is gone or going. Owner references then remove its children."""
+    parent = next(iter(store.of(key, KIND)), None)
+    if parent is None or is_terminating(parent):
+        return None
+    sets = pod_sets(uid_of(parent), store.of(key, "ReplicaSet"), store.of(key, "Pod"))
+    return View(parent, store.of(key, SCALER_KIND), sets)
 
 
 class Reconciler:
@@ -72,7 +84,7 @@ class Reconciler:
             return await self.reconcile(key, fresh=True)
 
         unrouted = await self._unrouted(view, intent.target)
-        replicas = rollout.next_replicas(
+        replicas = next_replicas(
             intent.deployment.spec.rollout, intent.target, view.sets, unrouted, now
         )
         children = Children(self._kube, self._store, view.parent, applied)
@@ -134,7 +146,7 @@ class Reconciler:
             degraded = condition_of(written, "Degraded")
             failed = degraded["status"] == "True"
             message = (degraded if failed else written["status"])["message"]
-            await events.record(self._kube, parent, status.reason, message, warning=failed)
+            await record_event(self._kube, parent, status.reason, message, warning=failed)
         await self._report_scalers(view.scalers, view.sets)
 
     async def _report_scalers(self, scalers: list[Object], sets: list[PodSet] | None) -> None:

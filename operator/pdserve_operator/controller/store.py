@@ -7,18 +7,8 @@ resourceVersion replaces what it holds.
 from collections.abc import Iterable
 
 from pdserve_operator.api.names import DEPLOYMENT_LABEL, KIND, SCALER_KIND
+from pdserve_operator.kube.kinds import KINDS
 from pdserve_operator.objects import Key, Object, name_of, slim, version_of
-
-SUPPORTING_KINDS = (
-    "Service",
-    "ServiceAccount",
-    "Role",
-    "RoleBinding",
-    "PodDisruptionBudget",
-    "NetworkPolicy",
-)
-CHILD_KINDS = ("ReplicaSet", "Pod", *SUPPORTING_KINDS)
-KINDS = (KIND, SCALER_KIND, *CHILD_KINDS)
 
 _Address = tuple[str, Key, str]  # kind, deployment, name
 

@@ -1,15 +1,38 @@
 """One deployment as it is, and what its spec and its PDScalers ask for. No I/O."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from pdserve_operator import render
 from pdserve_operator.api import Defaults, PDDeployment
-from pdserve_operator.api.names import KIND, POD_ROLES, SCALER_KIND, PodRole
-from pdserve_operator.fleet import PodSet, pod_sets
-from pdserve_operator.objects import Key, Object, is_terminating, name_of, uid_of
-from pdserve_operator.status import Target, active_scalers
-from pdserve_operator.store import Store
+from pdserve_operator.api.names import POD_ROLES, PodRole
+from pdserve_operator.fleet.sets import PodSet
+from pdserve_operator.objects import Object, created_at, is_terminating, name_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """What the spec asks for. It is empty when the spec cannot be rendered."""
+
+    revision: str | None = None
+    replicas: Mapping[PodRole, int] = field(default_factory=dict)
+    set_names: Mapping[PodRole, str] = field(default_factory=dict)
+    pending_defaults: Sequence[str] = ()
+    decodes_alone: bool = True
+
+    @property
+    def lacks_prefill(self) -> bool:
+        return not (self.decodes_alone or self.replicas["prefill"])
+
+    def is_current(self, pod_set: PodSet) -> bool:
+        return self.set_names.get(pod_set.role) == pod_set.name
+
+
+def active_scalers(scalers: Sequence[Object]) -> dict[PodRole, Object]:
+    """The oldest of each role, so that a second one cannot take over by accident."""
+    newest_first = sorted(scalers, key=lambda s: (created_at(s), name_of(s)), reverse=True)
+    return {s["spec"]["role"]: s for s in newest_first if not is_terminating(s)}
 
 
 @dataclass(frozen=True)
@@ -25,15 +48,6 @@ class Intent:
     target: Target
     replica_sets: list[Object]
     supporting: list[Object]
-
-
-def view_of(store: Store, key: Key) -> View | None:
-    """None if the deployment is gone or going. Owner references then remove its children."""
-    parent = next(iter(store.of(key, KIND)), None)
-    if parent is None or is_terminating(parent):
-        return None
-    sets = pod_sets(uid_of(parent), store.of(key, "ReplicaSet"), store.of(key, "Pod"))
-    return View(parent, store.of(key, SCALER_KIND), sets)
 
 
 def intent_of(view: View, chart: Defaults, now: datetime) -> Intent:

@@ -14,29 +14,13 @@ from kubernetes.aio.dynamic import DynamicClient
 from kubernetes.aio.dynamic.exceptions import DynamicApiError
 from kubernetes.config import ConfigException
 
-from pdserve_operator import kubeconfig
-from pdserve_operator.api import names
+from pdserve_operator.kube import kubeconfig
+from pdserve_operator.kube.kinds import RESOURCES
 from pdserve_operator.objects import Object, name_of, slim, uid_of, version_of
 
 FIELD_MANAGER = "pdserve"
 REQUEST_TIMEOUT_SECONDS = 15
 _PAGE_ITEMS = 250
-
-# Group version and plural by kind. They are fixed, which saves discovery and its cache file.
-RESOURCES = {
-    names.KIND: (names.API_VERSION, names.PLURAL),
-    names.SCALER_KIND: (names.API_VERSION, names.SCALER_PLURAL),
-    "ReplicaSet": ("apps/v1", "replicasets"),
-    "Pod": ("v1", "pods"),
-    "Service": ("v1", "services"),
-    "ServiceAccount": ("v1", "serviceaccounts"),
-    "Role": ("rbac.authorization.k8s.io/v1", "roles"),
-    "RoleBinding": ("rbac.authorization.k8s.io/v1", "rolebindings"),
-    "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
-    "NetworkPolicy": ("networking.k8s.io/v1", "networkpolicies"),
-    "Event": ("v1", "events"),
-    "Lease": ("coordination.k8s.io/v1", "leases"),
-}
 
 
 class ApiError(Exception):

@@ -1,20 +1,69 @@
-"""FastDeploy's settings and command line."""
+"""A model pod of the fastdeploy engine: the user's image, with our supervisor as a sidecar."""
 
 import json
 
-from pdserve_operator.api import PDDeployment, Spec
-from pdserve_operator.render.base_pod import SCRATCH
+from pdserve_operator.api import Defaults, PDDeployment, Spec
+from pdserve_operator.api.names import FETCH_CONTAINER, RUNTIME_CONTAINER
+from pdserve_operator.objects import Object
+from pdserve_operator.render.base_pod import SCRATCH, base_container, base_pod, literal
 from pdserve_operator.render.config import pod_config
+from pdserve_operator.render.engines.stock import SHARED_MEMORY, helper_container, sidecar_container
+from pdserve_operator.render.weights import add_weights, needs_hub
 from pdserve_runtime.contract import (
+    DRAIN_ROUTE,
     FASTDEPLOY_BLOCK_SIZE,
     FASTDEPLOY_MODULE,
+    FETCH_COMMAND,
+    HTTP_PORT,
     FastDeploySettings,
     PodConfig,
     Role,
     is_hub_id,
 )
 
+_USER = 65532  # of our own images. The stock image names none, and would run as root
+# Not an httpGet hook, since then anything that reaches the pod could drain it.
+_ASK_TO_DRAIN = (
+    f"import http.client as h; c = h.HTTPConnection('127.0.0.1', {HTTP_PORT});"
+    f" c.request('POST', '{DRAIN_ROUTE}'); c.getresponse()"
+)
+
 _SHUTDOWN_SECONDS = 5  # SIGTERM comes after the drain, so no request is left to wait for
+
+
+def fastdeploy_pod(deployment: PDDeployment, role: Role, defaults: Defaults) -> Object:
+    spec, config = deployment.spec, fastdeploy_config(deployment, role)
+    assert spec.image is not None
+    fetch = helper_container(FETCH_CONTAINER, FETCH_COMMAND, config, defaults)
+    pod = base_pod(_fastdeploy(spec.image, config, defaults), spec, defaults)
+    pod["initContainers"] = [
+        *([fetch] if needs_hub(spec) else []),
+        sidecar_container(config, defaults),
+    ]
+    # The supervisor reads FastDeploy's signal, which has mode 0600, and watches its processes.
+    pod["shareProcessNamespace"] = True
+    pod["securityContext"] |= {"runAsUser": _USER, "runAsGroup": _USER}
+    pod["volumes"].append({"name": "shm", "emptyDir": {"medium": "Memory"}})
+    add_weights(pod, spec, defaults, downloader=fetch)
+    return pod
+
+
+def _fastdeploy(image: str, config: PodConfig, defaults: Defaults) -> Object:
+    """Sidecars are signalled last and restarted alone, so the probes and the hook belong here."""
+    assert config.fastdeploy is not None
+    command = [literal(word) for word in fastdeploy_command(config)]
+    container = base_container(
+        name=RUNTIME_CONTAINER, image=image, command=command, config=config, defaults=defaults
+    )
+    # With no USER, a library that wants a name would look the uid up, and not find it.
+    env = {"HOME": SCRATCH, "USER": "pdserve", "FD_LOG_DIR": config.fastdeploy.log_folder}
+    container["env"] = [{"name": name, "value": value} for name, value in env.items()]
+    container["workingDir"] = SCRATCH
+    container["ports"] = [{"name": "metrics", "containerPort": config.fastdeploy.ports.metrics}]
+    container["volumeMounts"].append(SHARED_MEMORY)
+    container["securityContext"]["readOnlyRootFilesystem"] = False  # not ours to promise
+    hook = {"exec": {"command": ["python", "-I", "-S", "-c", _ASK_TO_DRAIN]}}
+    return container | {"lifecycle": {"preStop": hook}}
 
 
 def fastdeploy_config(deployment: PDDeployment, role: Role) -> PodConfig:

@@ -12,7 +12,7 @@ from pdserve_operator.api.names import (
     TRANSFER_FAILURES,
     TRANSFER_GATE,
 )
-from pdserve_operator.fleet import PodSet, is_ready, unschedulable_message
+from pdserve_operator.fleet.sets import PodSet, is_ready, unschedulable_message
 from pdserve_operator.objects import Object, condition_of, created_at, name_of
 from pdserve_runtime.contract import ENGINE_EXITED, Failure
 

@@ -13,9 +13,9 @@ from typing import Any, NoReturn, Protocol
 import kopf
 
 from pdserve_operator.api.names import DEPLOYMENT_LABEL, GROUP
-from pdserve_operator.kube import REQUEST_TIMEOUT_SECONDS, RESOURCES
+from pdserve_operator.kube.client import REQUEST_TIMEOUT_SECONDS
+from pdserve_operator.kube.kinds import CHILD_KINDS, KINDS, RESOURCES
 from pdserve_operator.objects import Object
-from pdserve_operator.store import CHILD_KINDS, KINDS
 
 _WATCH_SECONDS = 300
 

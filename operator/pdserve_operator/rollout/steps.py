@@ -6,10 +6,16 @@ from datetime import datetime
 from pdserve_operator.api.allowance import to_pods
 from pdserve_operator.api.names import PodRole
 from pdserve_operator.api.spec import RolloutSpec
-from pdserve_operator.fleet import PodSet, is_recovering, is_unchecked, serves_alone, usable_pods
-from pdserve_operator.plan import Budget, SetState, plan
-from pdserve_operator.status import Target
-from pdserve_operator.status.diagnosis import failures
+from pdserve_operator.fleet.diagnosis import failures
+from pdserve_operator.fleet.sets import (
+    PodSet,
+    is_recovering,
+    is_unchecked,
+    serves_alone,
+    usable_pods,
+)
+from pdserve_operator.rollout.intent import Target
+from pdserve_operator.rollout.plan import Budget, SetState, plan
 
 
 def budgets(rollout: RolloutSpec, wanted: Mapping[PodRole, int]) -> dict[PodRole, Budget]:

@@ -1,12 +1,11 @@
-"""The settings that each engine refuses, because it could not honour them."""
+"""The settings that the fastdeploy engine refuses, because it could not honour them."""
 
 import re
-from collections.abc import Callable
-from typing import Any
 
 from pdserve_operator.api.base import Rule
 from pdserve_operator.api.names import MODEL_ROLES
-from pdserve_runtime.contract import ENGINES, FASTDEPLOY_BLOCK_SIZE, EngineName, Role
+from pdserve_operator.api.rules.shared import engine_rule
+from pdserve_runtime.contract import FASTDEPLOY_BLOCK_SIZE, Role
 
 # Those that we set, and those that would undo what the supervisor or the router relies on.
 RESERVED_FLAGS = (
@@ -22,37 +21,7 @@ _MAX_RANKS = 8
 _MAX_SEQUENCES = 256
 _MIN_LENGTH = 16
 
-
-def _only(
-    engine: EngineName, field: str, message: str, cel: str, holds: Callable[[Any], bool]
-) -> Rule:
-    return Rule(
-        field=field,
-        message=message,
-        cel=f"self.engine != '{engine}' || ({cel})",
-        holds=lambda spec: spec.engine != engine or holds(spec),
-    )
-
-
-def _transport(engine: EngineName) -> Rule:
-    allowed = ENGINES[engine].transports
-    return _only(
-        engine,
-        "transfer.backend",
-        f"the {engine} engine moves KV by {' or '.join(allowed)}",
-        f"!has(self.transfer.backend) || self.transfer.backend in {list(allowed)}",
-        lambda spec: spec.transfer.backend in (None, *allowed),
-    )
-
-
-def _builtin_role(role: Role) -> Rule:
-    return _only(
-        "builtin",
-        f"{role}.gpus",
-        "the builtin engine uses at most 1 GPU per pod",
-        f"self.{role}.gpus <= 1",
-        lambda spec: spec.role(role).gpus <= 1,
-    )
+_SHELL_MESSAGE = "FastDeploy hands it to a shell, so it may hold only letters, digits and /._@+=:-"
 
 
 def _clashes(argument: str) -> bool:
@@ -64,21 +33,21 @@ def _clashes(argument: str) -> bool:
 
 def _fastdeploy_role(role: Role) -> list[Rule]:
     return [
-        _only(
+        engine_rule(
             "fastdeploy",
             f"{role}.gpus",
             f"FastDeploy needs 1 to {_MAX_RANKS} GPUs per pod",
             f"self.{role}.gpus >= 1 && self.{role}.gpus <= {_MAX_RANKS}",
             lambda spec: 1 <= spec.role(role).gpus <= _MAX_RANKS,
         ),
-        _only(
+        engine_rule(
             "fastdeploy",
             f"{role}.maxSequences",
             f"FastDeploy takes at most {_MAX_SEQUENCES}",
             f"self.{role}.maxSequences <= {_MAX_SEQUENCES}",
             lambda spec: spec.role(role).max_sequences <= _MAX_SEQUENCES,
         ),
-        _only(
+        engine_rule(
             "fastdeploy",
             f"{role}.args",
             f"may not hold, in full or abbreviated, -tp {RESERVED_FLAGS}",
@@ -90,19 +59,8 @@ def _fastdeploy_role(role: Role) -> list[Rule]:
     ]
 
 
-_SHELL_MESSAGE = "FastDeploy hands it to a shell, so it may hold only letters, digits and /._@+=:-"
-
-ENGINE_RULES = (
-    *map(_transport, ENGINES),
-    *map(_builtin_role, MODEL_ROLES),
-    _only(
-        "builtin",
-        "model.quantization",
-        "the builtin engine does not quantise weights",
-        "!has(self.model.quantization)",
-        lambda spec: spec.model.quantization is None,
-    ),
-    _only(
+RULES = (
+    engine_rule(
         "fastdeploy",
         "image",
         "is required for the fastdeploy engine: FastDeploy 2.5 or later",
@@ -110,28 +68,28 @@ ENGINE_RULES = (
         lambda spec: spec.image is not None,
     ),
     *(rule for role in MODEL_ROLES for rule in _fastdeploy_role(role)),
-    _only(
+    engine_rule(
         "fastdeploy",
         "prefill.gpus",
         "must equal decode.gpus, since each rank sends its KV to the same rank",
         "self.prefill.gpus == self.decode.gpus",
         lambda spec: spec.prefill.gpus == spec.decode.gpus,
     ),
-    _only(
+    engine_rule(
         "fastdeploy",
         "prefill.replicas",
         "may be 0 only with decode.replicas, since FastDeploy's decode pods cannot serve alone",
         "self.prefill.replicas > 0 || self.decode.replicas == 0",
         lambda spec: spec.prefill.replicas > 0 or spec.decode.replicas == 0,
     ),
-    _only(
+    engine_rule(
         "fastdeploy",
         "model.name",
         _SHELL_MESSAGE,
         f"self.model.name.matches('{_SHELL_SAFE}')",
         lambda spec: bool(re.fullmatch(_SHELL_SAFE, spec.model.name)),
     ),
-    _only(
+    engine_rule(
         "fastdeploy",
         "speculative.model",
         _SHELL_MESSAGE,
@@ -139,28 +97,28 @@ ENGINE_RULES = (
         f" || self.speculative.model.matches('{_SHELL_SAFE}')",
         lambda spec: all(re.fullmatch(_SHELL_SAFE, name) for name in spec.weight_sources[1:]),
     ),
-    _only(
+    engine_rule(
         "fastdeploy",
         "speculative.method",
         "must be mtp for the fastdeploy engine",
         "!has(self.speculative) || self.speculative.method == 'mtp'",
         lambda spec: spec.speculative is None or spec.speculative.method == "mtp",
     ),
-    _only(
+    engine_rule(
         "fastdeploy",
         "model.maxLength",
         f"FastDeploy needs at least {_MIN_LENGTH}",
         f"!has(self.model.maxLength) || self.model.maxLength >= {_MIN_LENGTH}",
         lambda spec: (spec.model.max_length or _MIN_LENGTH) >= _MIN_LENGTH,
     ),
-    _only(
+    engine_rule(
         "fastdeploy",
         "cache.dtype",
         "FastDeploy has no such setting; with auto its cache has the model's type",
         "self.cache.dtype != 'bfloat16'",
         lambda spec: spec.cache.dtype != "bfloat16",
     ),
-    _only(
+    engine_rule(
         "fastdeploy",
         "cache.size",
         "FastDeploy takes no size; put --gpu-memory-utilization in args",
@@ -168,14 +126,14 @@ ENGINE_RULES = (
         lambda spec: spec.cache.size is None,
     ),
     # The API server fills defaults in before it runs a rule, so these two must let theirs pass.
-    _only(
+    engine_rule(
         "fastdeploy",
         "cache.blockSize",
         f"FastDeploy's blocks hold {FASTDEPLOY_BLOCK_SIZE} tokens; leave it out",
         f"self.cache.blockSize in [16, {FASTDEPLOY_BLOCK_SIZE}]",
         lambda spec: spec.cache.block_size in (16, FASTDEPLOY_BLOCK_SIZE),
     ),
-    _only(
+    engine_rule(
         "fastdeploy",
         "router.minHandoffChars",
         "FastDeploy sends every prompt through prefill; leave it out",

@@ -1,9 +1,11 @@
 """Writes to a deployment's children: only to those that it owns, and only when they differ."""
 
+import logging
 from collections import defaultdict
 
-from pdserve_operator import events
-from pdserve_operator.kube import FIELD_MANAGER, ApiError, Kube
+from pdserve_operator.controller.store import Store
+from pdserve_operator.fleet.diagnosis import Finding
+from pdserve_operator.kube.client import FIELD_MANAGER, ApiError, Kube, timestamp
 from pdserve_operator.objects import (
     Key,
     Object,
@@ -14,8 +16,6 @@ from pdserve_operator.objects import (
     uid_of,
     version_of,
 )
-from pdserve_operator.status import Finding
-from pdserve_operator.store import Store
 
 # By child: hashes of what was last applied and of what the API server made of it. While both
 # still match there is nothing to write. Losing this costs one apply that changes nothing.
@@ -26,6 +26,8 @@ _EXCLUSIVE_FIELDS = {"ReplicaSet": "template", "Service": "ports"}
 
 # A race or an outage, and not the spec's fault. Not 500: that is how apply refuses a bad field.
 _PASSING_ERRORS = (None, 401, 404, 409, 429, 502, 503, 504)
+
+log = logging.getLogger(__name__)
 
 
 class Blocked(Exception):
@@ -81,7 +83,7 @@ class Children:
     async def record(self) -> None:
         """One event for each kind of write."""
         for reason, titles in self._done.items():
-            await events.record(self._kube, self._parent, reason, ", ".join(titles))
+            await record_event(self._kube, self._parent, reason, ", ".join(titles))
 
     def _is_ours(self, obj: Object) -> bool:
         return controller_uid(obj) == uid_of(self._parent)
@@ -150,3 +152,34 @@ def _edited_by_others(obj: Object, field: str) -> bool:
         entry["manager"] != FIELD_MANAGER and f"f:{field}" in entry["fieldsV1"].get("f:spec", {})
         for entry in obj["metadata"].get("managedFields", [])
     )
+
+
+async def record_event(
+    kube: Kube, parent: Object, reason: str, message: str, *, warning: bool = False
+) -> None:
+    namespace, name, now = parent["metadata"]["namespace"], name_of(parent), timestamp()
+    level = logging.WARNING if warning else logging.INFO
+    log.log(level, "%s/%s: %s: %s", namespace, name, reason, message)
+    event = {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"generateName": f"{name}-", "namespace": namespace},
+        "involvedObject": {
+            "apiVersion": parent["apiVersion"],
+            "kind": parent["kind"],
+            "namespace": namespace,
+            "name": name,
+            "uid": uid_of(parent),
+        },
+        "type": "Warning" if warning else "Normal",
+        "reason": reason,
+        "message": message,
+        "source": {"component": FIELD_MANAGER},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
+    try:
+        await kube.create(event)
+    except ApiError as error:  # an event is not worth failing the work that it reports
+        log.warning("%s/%s: cannot record the event: %s", namespace, name, error)

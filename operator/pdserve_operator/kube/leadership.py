@@ -12,7 +12,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NoReturn
 
-from pdserve_operator.kube import RESOURCES, ApiError, Kube
+from pdserve_operator.kube.client import ApiError, Kube
+from pdserve_operator.kube.kinds import RESOURCES
 from pdserve_operator.objects import Key, Object, version_of
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""One pass over a deployment, and the events and lists that cause it."""

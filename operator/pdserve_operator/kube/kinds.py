@@ -1,0 +1,31 @@
+"""The kinds of object that the operator reads or writes."""
+
+from pdserve_operator.api import names
+from pdserve_operator.api.names import KIND, SCALER_KIND
+
+# Group version and plural by kind. They are fixed, which saves discovery and its cache file.
+RESOURCES = {
+    names.KIND: (names.API_VERSION, names.PLURAL),
+    names.SCALER_KIND: (names.API_VERSION, names.SCALER_PLURAL),
+    "ReplicaSet": ("apps/v1", "replicasets"),
+    "Pod": ("v1", "pods"),
+    "Service": ("v1", "services"),
+    "ServiceAccount": ("v1", "serviceaccounts"),
+    "Role": ("rbac.authorization.k8s.io/v1", "roles"),
+    "RoleBinding": ("rbac.authorization.k8s.io/v1", "rolebindings"),
+    "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
+    "NetworkPolicy": ("networking.k8s.io/v1", "networkpolicies"),
+    "Event": ("v1", "events"),
+    "Lease": ("coordination.k8s.io/v1", "leases"),
+}
+
+SUPPORTING_KINDS = (
+    "Service",
+    "ServiceAccount",
+    "Role",
+    "RoleBinding",
+    "PodDisruptionBudget",
+    "NetworkPolicy",
+)
+CHILD_KINDS = ("ReplicaSet", "Pod", *SUPPORTING_KINDS)
+KINDS = (KIND, SCALER_KIND, *CHILD_KINDS)

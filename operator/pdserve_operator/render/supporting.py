@@ -1,0 +1,74 @@
+"""The children that run no pod: Services, disruption budgets and the NetworkPolicy."""
+
+from pdserve_operator.api import Defaults, PDDeployment
+from pdserve_operator.api.names import DEPLOYMENT_LABEL, MODEL_ROLES, ROLE_LABEL, PodRole
+from pdserve_operator.objects import Object
+from pdserve_operator.render.metadata import child_metadata, role_labels, role_name
+from pdserve_runtime.contract import ADMIN_PORT, HTTP_PORT, HTTP_PORT_NAME
+
+
+def services(deployment: PDDeployment) -> list[Object]:
+    wanted = deployment.spec.router.service
+    front = _service(deployment, deployment.metadata.name, "router", type=wanted.type)
+    if wanted.annotations:
+        front["metadata"]["annotations"] = dict(wanted.annotations)
+    headless = [
+        _service(deployment, role_name(deployment, role), role, type="ClusterIP", clusterIP="None")
+        for role in MODEL_ROLES
+    ]
+    return [*headless, front]
+
+
+def _service(deployment: PDDeployment, name: str, role: PodRole, **fields: str) -> Object:
+    labels = role_labels(deployment, role)
+    port = {"name": HTTP_PORT_NAME, "port": HTTP_PORT, "targetPort": HTTP_PORT, "protocol": "TCP"}
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": child_metadata(deployment, name, labels),
+        # Stated, though it is the default, so that an edit which bypasses the gates is undone.
+        "spec": {**fields, "selector": labels, "ports": [port], "publishNotReadyAddresses": False},
+    }
+
+
+def disruption_budget(deployment: PDDeployment, role: PodRole, overdue: int) -> Object:
+    """`overdue` pods may never turn Ready, so waiting for them could block a drain for ever."""
+    labels = role_labels(deployment, role)
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": child_metadata(deployment, role_name(deployment, role), labels),
+        "spec": {
+            "selector": {"matchLabels": labels},
+            "maxUnavailable": 1 + overdue,
+            "unhealthyPodEvictionPolicy": "AlwaysAllow",
+        },
+    }
+
+
+def network_policies(deployment: PDDeployment, chart: Defaults) -> list[Object]:
+    settings, name = chart.network_policy, deployment.metadata.name
+    if not settings.enabled:
+        return []
+    ours = {DEPLOYMENT_LABEL: name}
+    is_model_pod = {"key": ROLE_LABEL, "operator": "In", "values": list(MODEL_ROLES)}
+    model_pods = {"matchLabels": ours, "matchExpressions": [is_model_pod]}
+    routers = {"podSelector": {"matchLabels": role_labels(deployment, "router")}}
+    ingress = [
+        _admit([routers, *settings.operator, *settings.extra_clients], HTTP_PORT),
+        {"from": [{"podSelector": model_pods}]},  # at any port, since NIXL picks its own
+    ]
+    if settings.scrapers:  # a rule with no peer would admit everyone
+        ingress.append(_admit(settings.scrapers, ADMIN_PORT, "metrics"))  # the name is FastDeploy's
+    return [
+        {
+            "apiVersion": "networking.k8s.io/v1",
+            "kind": "NetworkPolicy",
+            "metadata": child_metadata(deployment, name, ours),
+            "spec": {"podSelector": model_pods, "policyTypes": ["Ingress"], "ingress": ingress},
+        }
+    ]
+
+
+def _admit(peers: list[Object], *ports: int | str) -> Object:
+    return {"from": peers, "ports": [{"protocol": "TCP", "port": port} for port in ports]}

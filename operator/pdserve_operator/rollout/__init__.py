@@ -1,0 +1,1 @@
+"""Decides how many pods each ReplicaSet should have next. No I/O."""
