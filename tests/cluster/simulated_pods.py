@@ -16,7 +16,7 @@ from aiohttp import web
 from pdserve_operator.objects import condition_of, name_of
 from pdserve_runtime import contract
 from tests.cluster.workspace import tiny_manifest
-from tests.unit.operator_tests.builders import report
+from tests.unit.operator.builders import report
 
 SCHEDULER = "simulated"  # no scheduler has this name, so no kubelet gets these pods
 NEVER_STARTS = "localhost/never-starts:1"

@@ -8,7 +8,7 @@ import pytest
 from pdserve_operator.objects import condition_of, uid_of
 from tests.cluster.cluster import OPERATOR
 from tests.cluster.workspace import tiny_manifest
-from tests.unit.operator_tests.builders import REPO
+from tests.unit.operator.builders import REPO
 
 
 def uids(space, role=None):

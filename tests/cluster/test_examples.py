@@ -14,7 +14,7 @@ from tests.cluster.cluster import wait_for
 from tests.cluster.workspace import Workspace, with_env
 from tests.support.hub_stand_in import TOKEN, Hub
 from tests.support.pods import HOST, Server, events, free_port
-from tests.unit.operator_tests.builders import REPO
+from tests.unit.operator.builders import REPO
 
 EXAMPLES = REPO / "examples"
 ON_CPU = {"gpus": 0, "maxSequences": 4}

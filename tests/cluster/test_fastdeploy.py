@@ -19,7 +19,7 @@ from tests.cluster.cluster import direct_session, wait_for
 from tests.cluster.workspace import SERVED_NAME, tiny_manifest, with_env
 from tests.support.fastdeploy_pods import STAND_IN
 from tests.support.pods import events
-from tests.unit.operator_tests.builders import REPO
+from tests.unit.operator.builders import REPO
 
 IMAGE = "localhost/pdserve/operator:dev"  # any that is on the node and has Python
 PROMPT = "one two three"

@@ -11,7 +11,7 @@ import pytest
 from pdserve_dev.pip_settings import PipSettings
 from tests.cluster.workspace import NO_PODS, tiny_manifest
 from tests.support.pods import Server, free_port
-from tests.unit.operator_tests.builders import REPO
+from tests.unit.operator.builders import REPO
 
 
 def run(*command, cwd):

@@ -14,8 +14,8 @@ from tests.cluster.cluster import wait_for
 from tests.cluster.workspace import SERVED_NAME, Workspace, tiny_manifest
 from tests.support.pods import events
 from tests.support.prometheus import Prometheus
-from tests.unit.operator_tests.builders import REPO
-from tests.unit.operator_tests.test_packaging import chart_objects, of_kind
+from tests.unit.chart.test_packaging import chart_objects, of_kind
+from tests.unit.operator.builders import REPO
 
 CHART = chart_objects(monitoring={"podMonitor": True, "alerts": True, "dashboard": True})
 RULES = of_kind(CHART, "PrometheusRule")[0]["spec"]

@@ -11,7 +11,7 @@ from pdserve_operator.objects import name_of, uid_of
 from tests.cluster.cluster import OPERATOR, wait_for
 from tests.cluster.workspace import CHILD_KINDS, NO_PODS, Workspace, tiny_manifest
 from tests.support.pods import Server, free_port
-from tests.unit.operator_tests.builders import REPO
+from tests.unit.operator.builders import REPO
 
 DEAF = "the watch on Service misses changes that lists show\n"
 CHART = (REPO / "charts/pdserve", f"--values={REPO / 'hack/dev-values.yaml'}")

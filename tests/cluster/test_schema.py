@@ -6,9 +6,9 @@ import pytest
 
 from pdserve_cli.manifest import load_deployment
 from pdserve_operator.api import PDDeployment
-from tests.unit.operator_tests.builders import REPO, manifest
-from tests.unit.operator_tests.invalid_specs import FASTDEPLOY, INVALID_NAMES, INVALID_SPECS
-from tests.unit.operator_tests.saved_manifests import SAME_MEANING, WITH_SCALARS
+from tests.unit.cli.saved_manifests import SAME_MEANING, WITH_SCALARS
+from tests.unit.operator.api.invalid_specs import FASTDEPLOY, INVALID_NAMES, INVALID_SPECS
+from tests.unit.operator.builders import REPO, manifest
 
 
 def dry_run(cluster, resource):

@@ -7,7 +7,7 @@ from pdserve_operator.fleet.sets import is_ready
 from pdserve_operator.objects import condition_of, name_of
 from tests.cluster.cluster import wait_for
 from tests.cluster.workspace import Workspace, tiny_manifest
-from tests.unit.operator_tests.builders import REPO
+from tests.unit.operator.builders import REPO
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import yaml
 
 from tests.cluster.workspace import tiny_manifest
 from tests.support.checkpoints import write_checkpoint
-from tests.unit.operator_tests.builders import REPO
+from tests.unit.operator.builders import REPO
 
 
 def test_the_mtp_layer_is_exported_transferred_and_drafted_with(space, models):

@@ -16,7 +16,7 @@ from tests.support.fastdeploy_pods import FastDeployPod, fastdeploy_spec
 from tests.support.hub_stand_in import Hub
 from tests.support.pods import HOST, Server
 from tests.support.waiting import wait_for
-from tests.unit.operator_tests.builders import deployment
+from tests.unit.operator.builders import deployment
 
 FP8 = {"cache": {"dtype": "block_wise_fp8"}}
 

@@ -17,8 +17,8 @@ from pdserve_runtime.process.host import die_with_parent
 from pdserve_runtime.sidecar.fastdeploy.cache_signal import signal_path
 from tests.support.pods import HOST, MODEL, ModelPod, Server, free_port
 from tests.support.waiting import wait_for
-from tests.unit.operator_tests.builders import deployment
-from tests.unit.operator_tests.invalid_specs import FASTDEPLOY
+from tests.unit.operator.api.invalid_specs import FASTDEPLOY
+from tests.unit.operator.builders import deployment
 
 STAND_IN = Path(__file__).parent / "fastdeploy_stand_in"
 RANKS = 2

@@ -13,7 +13,7 @@ from pdserve_operator import render
 from pdserve_operator.api import Defaults
 from pdserve_operator.api.crd import custom_resource_definitions
 from pdserve_operator.objects import name_of
-from tests.unit.operator_tests.builders import REPO, deployment
+from tests.unit.operator.builders import REPO, deployment
 
 HELM = Path(sys.executable).with_name("helm")  # `make setup` puts it there
 

@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 from pdserve_cli.main import app
 from pdserve_cli.manifest import ManifestError, load_deployment
 from pdserve_operator.render import pod_config
-from tests.unit.operator_tests.builders import manifest
-from tests.unit.operator_tests.invalid_specs import INVALID_NAMES, INVALID_SPECS
-from tests.unit.operator_tests.saved_manifests import QUICKSTART, SAME_MEANING, TEXT
+from tests.unit.cli.saved_manifests import QUICKSTART, SAME_MEANING, TEXT
+from tests.unit.operator.api.invalid_specs import INVALID_NAMES, INVALID_SPECS
+from tests.unit.operator.builders import manifest
 
 
 @pytest.fixture

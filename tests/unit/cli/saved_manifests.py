@@ -4,7 +4,7 @@ import json
 
 import yaml
 
-from tests.unit.operator_tests.builders import REPO
+from tests.unit.operator.builders import REPO
 
 QUICKSTART = REPO / "examples/quickstart.yaml"
 TEXT = QUICKSTART.read_text()

@@ -14,7 +14,7 @@ from pdserve_operator.readiness.gate import (
     current_gate,
     wanted_gate,
 )
-from tests.unit.operator_tests.builders import pod, report
+from tests.unit.operator.builders import pod, report
 
 
 def opened(**container):

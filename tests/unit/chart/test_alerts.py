@@ -8,7 +8,7 @@ import pytest
 from tests.support.pods import HOST, Server, free_port
 from tests.support.prometheus import Prometheus
 from tests.support.waiting import wait_for
-from tests.unit.operator_tests.test_packaging import chart_objects, of_kind
+from tests.unit.chart.test_packaging import chart_objects, of_kind
 
 MINUTES = 30
 # For each alert, a series: its name, its labels, its value when well, and its value in trouble.

@@ -15,7 +15,7 @@ from pdserve_cli.status.advice import ADVICE
 from pdserve_cli.status.report import Report
 from pdserve_operator.api.crd import custom_resource_definitions
 from pdserve_runtime.builtin.options import Options
-from tests.unit.operator_tests.builders import REPO
+from tests.unit.operator.builders import REPO
 
 GOLDEN = Path(__file__).with_name("golden")
 

@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from pdserve_cli.main import app
-from tests.unit.operator_tests.builders import REPO
+from tests.unit.operator.builders import REPO
 
 SHAPE = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
 SHAPE |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151936}

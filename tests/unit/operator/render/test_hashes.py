@@ -7,7 +7,7 @@ from pdserve_operator.api import Defaults, RoleSpec, Spec
 from pdserve_operator.api.names import DEFAULTS_ANNOTATION, POD_ROLES
 from pdserve_operator.objects import name_of
 from pdserve_operator.render.hashes import template_hash
-from tests.unit.operator_tests.builders import deployment
+from tests.unit.operator.builders import deployment
 
 EVERY_ROLE = set(POD_ROLES)
 MODEL_PODS = {"prefill", "decode"}

@@ -19,11 +19,11 @@ from pdserve_operator.rollout.steps import next_replicas
 from pdserve_operator.status import build_status
 from pdserve_runtime.contract import Failure
 from tests.support.fastdeploy_pods import STAND_IN
-from tests.unit.operator_tests.builders import REPO, deployment, pod, pod_template
-from tests.unit.operator_tests.invalid_specs import FASTDEPLOY
-from tests.unit.operator_tests.test_render import CHART
-from tests.unit.operator_tests.test_status import PARENT, restarted, status_of, unschedulable
-from tests.unit.operator_tests.test_transfer_gate import gate, member, written
+from tests.unit.operator.api.invalid_specs import FASTDEPLOY
+from tests.unit.operator.builders import REPO, deployment, pod, pod_template
+from tests.unit.operator.readiness.test_transfer_gate import gate, member, written
+from tests.unit.operator.render.test_render import CHART
+from tests.unit.operator.status.test_status import PARENT, restarted, status_of, unschedulable
 
 parse_flags = runpy.run_path(str(STAND_IN / "fastdeploy/flags.py"))["parse"]
 FP8 = {"kv_cache_quant_type": "block_wise_fp8"}

@@ -9,7 +9,7 @@ from pdserve_operator.api.names import MODEL_ROLES, POD_ROLES
 from pdserve_operator.api.spec import RolloutSpec
 from pdserve_operator.rollout.plan import Budget, SetState, plan
 from pdserve_operator.rollout.steps import budgets
-from tests.unit.operator_tests.model_cluster import STARTING, ModelCluster, Pod
+from tests.unit.operator.rollout.model_cluster import STARTING, ModelCluster, Pod
 
 SIZES = list(itertools.product(range(1, 6), repeat=2))
 BUDGETS = [pair for pair in itertools.product(range(6), repeat=2) if any(pair)]

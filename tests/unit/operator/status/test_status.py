@@ -7,7 +7,7 @@ from pdserve_operator.fleet.diagnosis import Finding, pod_failure
 from pdserve_operator.fleet.sets import PodSet, is_recovering, pod_sets
 from pdserve_operator.rollout.intent import Target
 from pdserve_operator.status import build_status
-from tests.unit.operator_tests.builders import pod
+from tests.unit.operator.builders import pod
 
 PARENT = {"metadata": {"name": "chat", "namespace": "team", "generation": 3}}
 

@@ -6,7 +6,7 @@ from pdserve_operator.api.names import TRANSFER_GATE
 from pdserve_operator.fleet.diagnosis import Finding
 from pdserve_operator.readiness.gate import Unreachable, as_condition
 from pdserve_operator.readiness.transfer_gate import Member, mismatch, pair_of, wanted_transfer_gate
-from tests.unit.operator_tests.builders import pod, report
+from tests.unit.operator.builders import pod, report
 
 BROKEN = Finding("TransferFailed", "no route")
 

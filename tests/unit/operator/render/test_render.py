@@ -7,7 +7,7 @@ from pdserve_operator.api import Defaults
 from pdserve_operator.api.names import SERVICE_NAME_PATTERN
 from pdserve_operator.objects import name_of
 from pdserve_runtime.contract import CONFIG_ENV, PodConfig, RouterConfig
-from tests.unit.operator_tests.builders import deployment, pod_template
+from tests.unit.operator.builders import deployment, pod_template
 
 CHART = Defaults.model_validate(
     {

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.unit.operator_tests.builders import REPO, pod
-from tests.unit.operator_tests.test_status import PARENT, status_of, waiting
+from tests.unit.operator.builders import REPO, pod
+from tests.unit.operator.status.test_status import PARENT, status_of, waiting
 
 LUA = Path(sys.executable).with_name("lua")  # `make setup` puts it there
 
