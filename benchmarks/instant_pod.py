@@ -66,7 +66,9 @@ async def complete(request: web.Request) -> web.StreamResponse:
 
 async def serve(role: str, port: int) -> None:
     fields = {"version": "1", "revision": "one", "phase": "Ready", "stage": "serving"}
-    ready = PodStatus(**fields, role=role, served_name=MODEL, cache=CACHE).model_dump_json()
+    ready = PodStatus(
+        **fields, engine="builtin", role=role, served_name=MODEL, cache=CACHE
+    ).model_dump_json()
 
     async def status(request: web.Request) -> web.Response:
         if request.query.get("after"):

@@ -14,7 +14,7 @@ import yaml
 from pdserve_operator.api.names import MODEL_ROLES, TRANSFER_GATE
 from pdserve_operator.fleet.sets import is_ready
 from pdserve_operator.objects import condition_of, name_of
-from pdserve_runtime.contract import FASTDEPLOY_MODULE
+from pdserve_runtime.contract.fastdeploy import FASTDEPLOY_MODULE
 from tests.cluster.cluster import direct_session, wait_for
 from tests.cluster.workspace import SERVED_NAME, tiny_manifest, with_env
 from tests.support.fastdeploy_pods import STAND_IN

@@ -10,13 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from pdserve_operator.render.engines.fastdeploy import fastdeploy_config
 from pdserve_runtime.contract import CONFIG_ENV, FETCH_COMMAND
-from tests.support.fastdeploy_pods import FastDeployPod, fastdeploy_spec
+from tests.support.fastdeploy_pods import FastDeployPod, fastdeploy_config
 from tests.support.hub_stand_in import Hub
 from tests.support.pods import HOST, Server
 from tests.support.waiting import wait_for
-from tests.unit.operator.builders import deployment
 
 FP8 = {"cache": {"dtype": "block_wise_fp8"}}
 
@@ -161,9 +159,8 @@ def test_the_mtp_head_is_looked_for_in_the_models_mtp_folder(tiny_model):
 
 def fetch_container(name, link, **source):
     """The init container's command and environment."""
-    spec = fastdeploy_spec(name, source=source)
-    config = fastdeploy_config(deployment(**spec), "decode").model_dump()
-    config["fastdeploy"]["modelFolder"] = str(link)
+    config = fastdeploy_config(name, "decode", source=source).model_dump()
+    config["engineSettings"]["modelFolder"] = str(link)
     return [sys.executable, *FETCH_COMMAND[1:]], {CONFIG_ENV: json.dumps(config)}
 
 

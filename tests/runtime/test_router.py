@@ -84,7 +84,7 @@ def test_it_routes_by_name_and_never_to_another_deployments_pod(tiny_model, keep
         for name, deployment in [("old", "ns/a"), ("new", "ns/a"), ("theirs", "ns/b")]
     )
     stranger.wait_ready()
-    router = keep(Router(old, new, stranger, served_name="next", deployment="ns/a"))
+    router = keep(Router(old, new, stranger, deployment="ns/a"))
     wait_for(lambda: "belongs to 'ns/b'" in router.log, "the router to meet the stranger")
     router.wait_pods(old, new)
     assert router.get("/status").status_code == 404, "only the admin port has it"
@@ -93,5 +93,4 @@ def test_it_routes_by_name_and_never_to_another_deployments_pod(tiny_model, keep
         assert router.post(prompt="a", model=name).json()["model"] == name
     assert {router.post(prompt="a").json()["model"] for _ in range(8)} <= {"old", "new"}
     assert router.post(prompt="a", model="theirs").status_code == 404
-    assert router.post(prompt="a", model="next").status_code == 503
     assert stranger.status().counters.generated_tokens == 0

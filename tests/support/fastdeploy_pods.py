@@ -11,8 +11,10 @@ from pathlib import Path
 import psutil
 import requests
 
-from pdserve_operator.render.engines.fastdeploy import fastdeploy_command, fastdeploy_config
-from pdserve_runtime.contract import CONFIG_ENV, FastDeployPorts
+from pdserve_operator.render import pod_config
+from pdserve_operator.render.engines.fastdeploy import fastdeploy_command, fastdeploy_launch
+from pdserve_runtime.contract import CONFIG_ENV
+from pdserve_runtime.contract.fastdeploy import FastDeployPorts, FastDeploySettings
 from pdserve_runtime.process.host import die_with_parent
 from pdserve_runtime.sidecar.fastdeploy.cache_signal import signal_path
 from tests.support.pods import HOST, MODEL, ModelPod, Server, free_port
@@ -30,6 +32,11 @@ def fastdeploy_spec(model, **fields):
     return FASTDEPLOY | {"model": source, "prefill": ranks, "decode": ranks} | fields
 
 
+def fastdeploy_config(model, role, **fields):
+    resource = deployment(**fastdeploy_spec(model, **fields))
+    return fastdeploy_launch(resource.spec, pod_config(resource, role)).config
+
+
 def _free_ports():
     ports = {name: free_port() for name in FastDeployPorts.model_fields}
     while (following := free_port()) != ports["first_rdma"] + 1:
@@ -43,12 +50,13 @@ class FastDeployPod(ModelPod):
     def __init__(self, model, role="decode", *, switches=(), args=(), revision=None, **spec):
         self._folder = tempfile.TemporaryDirectory(prefix="pdserve-")
         self.folder, self._args = Path(self._folder.name), list(args)
-        config = fastdeploy_config(deployment(**fastdeploy_spec(model, **spec)), role)
+        config = fastdeploy_config(model, role, **spec)
         local = {"ports": _free_ports(), "log_folder": str(self.folder / "log")}
-        self.settings = config.fastdeploy.model_copy(update=local)
+        self.settings = FastDeploySettings(**config.engine_settings).model_copy(update=local)
         self.config = config.model_copy(
             update={"deployment": "", "host": HOST, "port": free_port(), "admin_port": None}
-            | {"fastdeploy": self.settings, "revision": revision or config.revision}
+            | {"engine_settings": self.settings.model_dump()}
+            | {"revision": revision or config.revision}
         )
         self.signal = signal_path(self.settings.ports.engine_queue)
         self.on(*switches)
@@ -71,7 +79,7 @@ class FastDeployPod(ModelPod):
         self.end_container()
         env = {"PYTHONPATH": str(STAND_IN), "STAND_IN_SWITCHES": str(self.folder)}
         self.engine = subprocess.Popen(
-            [sys.executable, *fastdeploy_command(self.config)[1:], *self._args],
+            [sys.executable, *fastdeploy_command(self.config, self.settings)[1:], *self._args],
             env=os.environ | env | {"FD_LOG_DIR": self.settings.log_folder},
             start_new_session=True,
             preexec_fn=die_with_parent,

@@ -45,6 +45,7 @@ def free_port():
 
 def pod_config(model, role="decode", *, max_length=None, cache=None, served_name=MODEL, **fields):
     defaults = {
+        "engine": "builtin",
         "role": role,
         "revision": "one",
         "model": {"name": str(model), "served_name": served_name, "max_length": max_length},
@@ -181,7 +182,7 @@ class ModelPod(Server):
 class Router(Server):
     def __init__(self, *pods, env=None, **fields):
         discovery = StaticDiscovery(addresses=[f"{HOST}:{pod.port}" for pod in pods])
-        defaults = {"served_name": MODEL, "port": free_port(), "admin_port": free_port()}
+        defaults = {"port": free_port(), "admin_port": free_port()}
         self.config = config = RouterConfig(discovery=discovery, host=HOST, **defaults | fields)
         command = [sys.executable, "-m", "pdserve_runtime.router"]
         super().__init__(command, config.port, {CONFIG_ENV: config.model_dump_json()} | (env or {}))

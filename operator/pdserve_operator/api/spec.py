@@ -14,6 +14,7 @@ from pdserve_operator.api.names import GPU_RESOURCE, MODEL_MOUNT, PodRole
 from pdserve_operator.api.quantity import ByteQuantity, Quantity
 from pdserve_operator.api.rules import ENGINE_RULES
 from pdserve_runtime.contract import (
+    DEFAULT_ENGINE,
     ENGINES,
     Abilities,
     CacheDtype,
@@ -214,7 +215,7 @@ _VOLUME_IS_READ = Rule(
 class Spec(ApiModel):
     model: ModelSpec
     """The weights to serve."""
-    engine: EngineName = "builtin"
+    engine: EngineName = DEFAULT_ENGINE
     """What runs the model: our own engine, or FastDeploy 2.5 or later from `image`."""
     image: Text | None = None
     """The image of the model pods; by default the chart's CPU or GPU runtime image."""

@@ -11,13 +11,13 @@ from pdserve_runtime.contract import (
     HTTP_PORT_NAME,
     POD_IP_ENV,
     READY_HOLD_SECONDS,
-    PodConfig,
-    RouterConfig,
+    Listener,
 )
 
 SCRATCH = "/tmp"
+SMALL_REQUESTS = {"cpu": "50m", "memory": "128Mi"}  # of a router or a sidecar
 POD_IP = {"name": POD_IP_ENV, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
-_STOP_SECONDS = 20  # around the drain: a preStop wait before it, and an orderly exit after
+_STOP_SECONDS = 20  # beyond the drain, for the preStop hook before it and the exit after it
 
 
 def literal(text: str) -> str:
@@ -32,23 +32,29 @@ def our_ports() -> list[Object]:
     ]
 
 
-def liveness_probe(path: str) -> Object:
-    return {
+def liveness_probes(path: str) -> Object:
+    liveness = {
         "httpGet": {"path": path, "port": HTTP_PORT},
         "periodSeconds": 5,
         "timeoutSeconds": 5,
         "failureThreshold": 6,
         "terminationGracePeriodSeconds": 2,  # a frozen process would sit out the whole drain
     }
+    return {"livenessProbe": liveness}
+
+
+def probes() -> Object:
+    readiness = {
+        "httpGet": {"path": "/readyz", "port": HTTP_PORT},
+        "periodSeconds": 1,
+        "timeoutSeconds": READY_HOLD_SECONDS + 1,
+        "failureThreshold": 1,
+    }
+    return {"readinessProbe": readiness} | liveness_probes("/livez")
 
 
 def base_container(
-    *,
-    name: str,
-    image: str,
-    command: Sequence[str],
-    config: PodConfig | RouterConfig,
-    defaults: Defaults,
+    name: str, image: str, command: Sequence[str], config: Listener, defaults: Defaults
 ) -> Object:
     config_text = literal(config.model_dump_json())
     return {
@@ -57,16 +63,7 @@ def base_container(
         "imagePullPolicy": defaults.image_pull_policy,
         "command": list(command),
         "env": [{"name": CONFIG_ENV, "value": config_text}, {"name": "HOME", "value": SCRATCH}],
-        "ports": our_ports(),
         "volumeMounts": [{"name": "scratch", "mountPath": SCRATCH}],
-        # No startup probe: it would hold back the readiness probe, and /livez answers early.
-        "readinessProbe": {
-            "httpGet": {"path": "/readyz", "port": HTTP_PORT},
-            "periodSeconds": 1,
-            "timeoutSeconds": READY_HOLD_SECONDS + 1,
-            "failureThreshold": 1,
-        },
-        "livenessProbe": liveness_probe("/livez"),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             "allowPrivilegeEscalation": False,

@@ -21,12 +21,13 @@ def pod_config(deployment: PDDeployment, role: Role) -> PodConfig:
     spec = deployment.spec
     return PodConfig(
         deployment=_full_name(deployment),
+        engine=spec.engine,
         role=role,
         revision=revision(spec),
         model=ModelSource(
             name=spec.model.name,
             revision=spec.model.revision,
-            served_name=_served_name(deployment),
+            served_name=spec.model.served_name or spec.model.name,
             max_length=spec.model.max_length,
         ),
         device=spec.role(role).device,
@@ -39,7 +40,7 @@ def pod_config(deployment: PDDeployment, role: Role) -> PodConfig:
         speculative=SpeculativeSettings(**spec.speculative.model_dump())
         if spec.speculative
         else None,
-        transfer_backend="nixl" if spec.transport == "nixl" else "zmq",
+        transfer_backend=spec.transport,
         admin_port=ADMIN_PORT,
         startup_timeout_seconds=spec.startup_timeout_seconds,
         drain_timeout_seconds=spec.drain_timeout_seconds,
@@ -47,11 +48,11 @@ def pod_config(deployment: PDDeployment, role: Role) -> PodConfig:
 
 
 def router_config(deployment: PDDeployment) -> RouterConfig:
+    """It holds nothing of the model, so that a change of model replaces no router."""
     return RouterConfig(
         deployment=_full_name(deployment),
         admin_port=ADMIN_PORT,
         drain_timeout_seconds=deployment.spec.drain_timeout_seconds,
-        served_name=_served_name(deployment),
         min_handoff_chars=deployment.spec.router.min_handoff_chars,
         needs_api_key=deployment.spec.router.api_key_secret is not None,
         discovery=ServiceDiscovery(
@@ -59,10 +60,6 @@ def router_config(deployment: PDDeployment) -> RouterConfig:
             services=[role_name(deployment, role) for role in MODEL_ROLES],
         ),
     )
-
-
-def _served_name(deployment: PDDeployment) -> str:
-    return deployment.spec.model.served_name or deployment.spec.model.name
 
 
 def _full_name(deployment: PDDeployment) -> str:

@@ -1,4 +1,4 @@
-"""Kubernetes' strategic merge, for pod specs. The Python client has none."""
+"""Lays a podTemplate over our pod, by Kubernetes' strategic merge. The Python client has none."""
 
 from typing import Any
 
@@ -18,6 +18,10 @@ _MERGE_KEYS = {
 _REPLACED_WHOLE = {"env", "volumes", "preStop"}
 
 
+class TemplateError(ValueError):
+    """A podTemplate that cannot be merged. The message starts with the field's path."""
+
+
 def overlay_pod(ours: Object, theirs: Object, path: str) -> Object:
     """Merge the user's pod spec over ours, keeping what readiness depends on."""
     pod = strategic_merge(ours, theirs, path)
@@ -31,41 +35,18 @@ def overlay_pod(ours: Object, theirs: Object, path: str) -> Object:
                 f"{path}.containers: {name!r} has no image; to change ours, name {main['name']!r}"
             )
 
-    merged = containers[main["name"]]
-    _keep_probes(main, merged)
+    keep_probes(main, containers[main["name"]])
     if gates := ours.get("readinessGates"):
         added = [gate for gate in pod.get("readinessGates", []) if gate not in gates]
         pod["readinessGates"] = gates + added
-    if "initContainers" in ours:
-        _keep_sidecar(ours, pod, path)
-        merged["lifecycle"] = merged.get("lifecycle", {}) | main["lifecycle"]  # the drain
     return pod
 
 
-def _keep_probes(ours: Object, merged: Object) -> None:
-    """Timings may be tuned, but not what is asked."""
+def keep_probes(ours: Object, merged: Object) -> None:
+    """A podTemplate may tune the timings of our probes, but not what they ask."""
     for probe in ("readinessProbe", "livenessProbe"):
         if probe in ours:
             merged[probe] = (merged.get(probe) or ours[probe]) | {"httpGet": ours[probe]["httpGet"]}
-
-
-def _keep_sidecar(ours: Object, pod: Object, path: str) -> None:
-    """A supervisor in a container of its own must still see the engine, and no other."""
-    kept = {container["name"]: container for container in pod.get("initContainers", [])}
-    for container in ours["initContainers"]:
-        if (name := container["name"]) not in kept:
-            raise TemplateError(f"{path}.initContainers: cannot remove the container {name!r}")
-        _keep_probes(container, kept[name])
-        if "restartPolicy" in container:
-            kept[name]["restartPolicy"] = container["restartPolicy"]
-    if pod.get("shareProcessNamespace") is not True:
-        raise TemplateError(f"{path}.shareProcessNamespace: the supervisor needs it")
-    if pod.get("hostIPC"):
-        raise TemplateError(f"{path}.hostIPC: pods on one node would share message queues")
-
-
-class TemplateError(ValueError):
-    """A podTemplate that cannot be merged. The message starts with the field's path."""
 
 
 def strategic_merge(base: Object, patch: Object, path: str) -> Object:

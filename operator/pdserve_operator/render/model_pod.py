@@ -1,25 +1,16 @@
 """The pod of a prefill or decode replica: what its engine needs, and what every engine gets."""
 
-from collections.abc import Callable
-
 from pdserve_operator.api import Defaults, PDDeployment, RoleSpec
 from pdserve_operator.api.names import CACHE_READY_GATE, GPU_RESOURCE, TRANSFER_GATE
 from pdserve_operator.objects import Object
-from pdserve_operator.render.engines.builtin import builtin_pod
-from pdserve_operator.render.engines.fastdeploy import fastdeploy_pod
-from pdserve_runtime.contract import EngineName, Role
-
-# Each gives a pod whose one container runs the model, and in which a supervisor answers on the
-# HTTP port. The rest of the operator knows an engine only by its `Abilities`.
-_ENGINE_PODS: dict[EngineName, Callable[[PDDeployment, Role, Defaults], Object]] = {
-    "builtin": builtin_pod,
-    "fastdeploy": fastdeploy_pod,
-}
+from pdserve_operator.render.config import pod_config
+from pdserve_operator.render.engines import ENGINE_PODS
+from pdserve_runtime.contract import Role
 
 
 def model_pod(deployment: PDDeployment, role: Role, defaults: Defaults) -> Object:
-    role_spec = deployment.spec.role(role)
-    pod = _ENGINE_PODS[deployment.spec.engine](deployment, role, defaults)
+    spec, role_spec = deployment.spec, deployment.spec.role(role)
+    pod = ENGINE_PODS[spec.engine].pod(spec, pod_config(deployment, role), defaults)
     (container,) = pod["containers"]
     container |= _without_empty({"args": list(role_spec.args), "resources": _resources(role_spec)})
     pod["automountServiceAccountToken"] = False

@@ -3,6 +3,7 @@
 from pdserve_operator.api import Defaults, PDDeployment
 from pdserve_operator.api.names import DEFAULTS_ANNOTATION, REVISION_LABEL, TEMPLATE_LABEL, PodRole
 from pdserve_operator.objects import Object
+from pdserve_operator.render.engines import ENGINE_PODS
 from pdserve_operator.render.hashes import revision, template_hash
 from pdserve_operator.render.merge import (
     overlay_pod,
@@ -22,6 +23,10 @@ def replica_set(deployment: PDDeployment, role: PodRole, defaults: Defaults) -> 
     else:
         pod, overlay = model_pod(deployment, role, defaults), spec.role(role).pod_template
 
+    path = f"spec.{role}.podTemplate.spec"
+    merged = overlay_pod(pod, overlay.spec, path)
+    if role != "router":
+        ENGINE_PODS[spec.engine].protect(pod, merged, path)
     pod_metadata = overlay.metadata.model_dump(exclude_defaults=True)
     pod_metadata["labels"] = overlay.metadata.labels | labels
     metadata = child_metadata(deployment, f"{role_name(deployment, role)}-{template}", labels)
@@ -35,7 +40,7 @@ def replica_set(deployment: PDDeployment, role: PodRole, defaults: Defaults) -> 
             "selector": {"matchLabels": selector},
             "template": {
                 "metadata": pod_metadata,
-                "spec": overlay_pod(pod, overlay.spec, f"spec.{role}.podTemplate.spec"),
+                "spec": merged,
             },
         },
     }

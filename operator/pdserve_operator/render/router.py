@@ -3,7 +3,13 @@
 from pdserve_operator.api import Defaults, PDDeployment
 from pdserve_operator.api.names import ROUTER_CONTAINER
 from pdserve_operator.objects import Object
-from pdserve_operator.render.base_pod import base_container, base_pod
+from pdserve_operator.render.base_pod import (
+    SMALL_REQUESTS,
+    base_container,
+    base_pod,
+    our_ports,
+    probes,
+)
 from pdserve_operator.render.config import router_config
 from pdserve_operator.render.metadata import child_metadata, role_labels, role_name
 from pdserve_runtime.contract import API_KEY_ENV, ROUTER_COMMAND
@@ -14,19 +20,15 @@ _UNLISTING_SECONDS = 5
 
 
 def router_pod(deployment: PDDeployment, defaults: Defaults) -> Object:
-    container = base_container(
-        name=ROUTER_CONTAINER,
-        image=defaults.router_image,
-        command=ROUTER_COMMAND,
-        config=router_config(deployment),
-        defaults=defaults,
-    )
+    image, config = defaults.router_image, router_config(deployment)
+    container = base_container(ROUTER_CONTAINER, image, ROUTER_COMMAND, config, defaults)
+    container |= {"ports": our_ports()} | probes()
     if secret := deployment.spec.router.api_key_secret:
         source = {"secretKeyRef": secret.model_dump()}
         container["env"].append({"name": API_KEY_ENV, "valueFrom": source})
     resources = deployment.spec.router.resources.model_dump(exclude_defaults=True)
-    container["resources"] = resources or {"requests": {"cpu": "50m", "memory": "128Mi"}}
-    # Not the `sleep` action, which needs Kubernetes 1.30.
+    container["resources"] = resources or {"requests": SMALL_REQUESTS}
+    # The hook runs a command, since Kubernetes has a `sleep` action only from 1.30.
     container["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", str(_UNLISTING_SECONDS)]}}}
     pod = base_pod(container, deployment.spec, defaults)
     return pod | {"serviceAccountName": role_name(deployment, "router")}

@@ -8,15 +8,13 @@ from pdserve_runtime.cache.layout import COMPUTE_DTYPE, Layout
 from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.checkpoint.sampling import digest, sample
 from pdserve_runtime.checkpoint.shapes import MTP_PREFIX
-from pdserve_runtime.contract import Device, TransferBackend
+from pdserve_runtime.contract import Device
 
 # Raise it when the manifest, the transfer messages or the meaning of a stored byte changes.
 FORMAT_VERSION = 2
 
 
-def identity(
-    model: Model, layout: Layout, device: Device, backend: TransferBackend
-) -> dict[str, str]:
+def identity(model: Model, layout: Layout, device: Device, backend: str) -> dict[str, str]:
     """By the name that a user would look for, causes before their effects.
 
     The block count is left out, so that pods with different memory still pair.

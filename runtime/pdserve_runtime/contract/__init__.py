@@ -1,4 +1,7 @@
-"""All that the operator and a pod know of each other."""
+"""All that the operator and a pod know of each other.
+
+A running operator and router meet pods of older images, so routes and status fields only grow.
+"""
 
 from pdserve_runtime.contract.canary import (
     CANARY_OFFER_ROUTE,
@@ -31,19 +34,23 @@ from pdserve_runtime.contract.config import (
     ServiceDiscovery,
     SpeculativeSettings,
     StaticDiscovery,
-    TransferBackend,
     is_hub_id,
 )
-from pdserve_runtime.contract.engines import ENGINES, Abilities, EngineName
-from pdserve_runtime.contract.fastdeploy import (
+from pdserve_runtime.contract.engines import (
+    AT_ONCE,
+    DEFAULT_ENGINE,
+    ENGINES,
+    IN_TURN,
+    Abilities,
+    EngineName,
+    abilities_in,
+)
+from pdserve_runtime.contract.sidecar import (
     DRAIN_ROUTE,
     ENGINE_EXITED,
-    FASTDEPLOY_BLOCK_SIZE,
-    FASTDEPLOY_MODULE,
     FETCH_COMMAND,
-    FastDeployPorts,
-    FastDeploySettings,
     PushAddress,
+    StockSettings,
 )
 from pdserve_runtime.contract.status import (
     MAX_STATUS_WAIT_SECONDS,
@@ -56,56 +63,3 @@ from pdserve_runtime.contract.status import (
     RouterStatus,
     TensorCounts,
 )
-
-__all__ = [
-    "ADMIN_PORT",
-    "API_KEY_ENV",
-    "CANARY_OFFER_ROUTE",
-    "CANARY_PULL_ROUTE",
-    "CANARY_SECONDS",
-    "CONFIG_ENV",
-    "CPU_REQUEST_ENV",
-    "DRAIN_ROUTE",
-    "ENGINES",
-    "ENGINE_EXITED",
-    "FASTDEPLOY_BLOCK_SIZE",
-    "FASTDEPLOY_MODULE",
-    "FETCH_COMMAND",
-    "HTTP_PORT",
-    "HTTP_PORT_NAME",
-    "MAX_STATUS_WAIT_SECONDS",
-    "POD_IP_ENV",
-    "PRE_STOP_COMMAND",
-    "READY_HOLD_SECONDS",
-    "ROUTER_COMMAND",
-    "SUPERVISOR_COMMAND",
-    "TRANSFER_PORT",
-    "Abilities",
-    "CacheDtype",
-    "CacheSettings",
-    "CacheStatus",
-    "CanaryOffer",
-    "CanaryResult",
-    "Counters",
-    "Device",
-    "EngineName",
-    "Failure",
-    "FastDeployPorts",
-    "FastDeploySettings",
-    "Listener",
-    "ModelSource",
-    "Phase",
-    "PodConfig",
-    "PodStatus",
-    "PushAddress",
-    "Role",
-    "RouterConfig",
-    "RouterCounters",
-    "RouterStatus",
-    "ServiceDiscovery",
-    "SpeculativeSettings",
-    "StaticDiscovery",
-    "TensorCounts",
-    "TransferBackend",
-    "is_hub_id",
-]

@@ -8,7 +8,7 @@ from pdserve_runtime.contract.base import Message
 
 CANARY_OFFER_ROUTE = "/canary/offer"  # POST to prefill; the answer is a CanaryOffer
 CANARY_PULL_ROUTE = "/canary/pull"  # POST that offer to decode; the answer is a CanaryResult
-CANARY_SECONDS = 20  # a pod answers either within this
+CANARY_SECONDS = 20  # the longest that a pod takes to answer either route
 
 Word = Annotated[str, Field(max_length=64)]
 

@@ -1,10 +1,11 @@
 """What the operator tells a pod, as JSON in one environment variable."""
 
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import field_validator
 
 from pdserve_runtime.contract.base import Message
-from pdserve_runtime.contract.engines import EngineName
-from pdserve_runtime.contract.fastdeploy import FastDeploySettings
+from pdserve_runtime.contract.engines import ENGINES
 
 CONFIG_ENV = "PDSERVE_CONFIG"
 API_KEY_ENV = "PDSERVE_API_KEY"  # one key on each line
@@ -18,7 +19,7 @@ ROUTER_COMMAND = ("python", "-m", "pdserve_runtime.router")
 HTTP_PORT = 8000
 HTTP_PORT_NAME = "http"
 TRANSFER_PORT = 8001
-ADMIN_PORT = 8002  # read-only: a scraper may reach it, and a router's clients should not
+ADMIN_PORT = 8002  # serves metrics and status, so that a scraper needs no access to HTTP_PORT
 
 # How long /readyz waits for a starting pod before it says 503. A probe's timeout must exceed it.
 READY_HOLD_SECONDS = 2
@@ -26,7 +27,6 @@ READY_HOLD_SECONDS = 2
 Role = Literal["prefill", "decode"]
 Device = Literal["cpu", "gpu"]
 CacheDtype = Literal["auto", "bfloat16", "block_wise_fp8"]
-TransferBackend = Literal["zmq", "nixl"]
 
 
 def is_hub_id(source: str) -> bool:
@@ -65,6 +65,7 @@ class PodConfig(Listener):
     """One prefill or decode pod."""
 
     deployment: str = ""  # namespace/name
+    engine: str
     role: Role
     revision: str
     model: ModelSource
@@ -72,16 +73,19 @@ class PodConfig(Listener):
     max_sequences: int = 32
     cache: CacheSettings = CacheSettings()
     speculative: SpeculativeSettings | None = None
-    transfer_backend: TransferBackend = "zmq"
+    transfer_backend: str = "zmq"
     startup_timeout_seconds: float = 1800
     # "container" reads the cgroup, which also sees limits that admission added. None: no limit.
     memory_limit: Literal["container"] | int | None = "container"
     transfer_port: int = TRANSFER_PORT  # 0: any free port
-    fastdeploy: FastDeploySettings | None = None
+    engine_settings: dict[str, Any] = {}  # read only by that engine's own modules
 
-    @property
-    def engine(self) -> EngineName:
-        return "fastdeploy" if self.fastdeploy else "builtin"
+    @field_validator("engine")
+    @classmethod
+    def _is_known(cls, engine: str) -> str:
+        if engine not in ENGINES:
+            raise ValueError(f"this image has no engine {engine!r}, only {', '.join(ENGINES)}")
+        return engine
 
 
 class ServiceDiscovery(Message):
@@ -98,9 +102,8 @@ class StaticDiscovery(Message):
 
 
 class RouterConfig(Listener):
-    deployment: str = ""  # as in PodConfig; a pod that names another is never used
-    served_name: str
+    deployment: str = ""  # namespace/name; a pod of another deployment is never used
     discovery: ServiceDiscovery | StaticDiscovery
     min_handoff_chars: int = 0  # a shorter prompt goes straight to a decode pod
-    needs_api_key: bool = False  # stated, so that a lost variable cannot open the door
+    needs_api_key: bool = False  # if set, a router whose key variable is missing refuses to start
     body_budget_bytes: int | None = None  # None: from the container's memory limit

@@ -1,17 +1,46 @@
-"""What each engine can do. The operator and the router ask this, and never compare names."""
+"""The table of engines and what each can do. Other code asks this, and never compares names."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Literal
+
+from pdserve_runtime.contract.base import Message
 
 EngineName = Literal["builtin", "fastdeploy"]
+DEFAULT_ENGINE: EngineName = "builtin"
+
+# The two ways in which a request crosses a prefill and a decode pod.
+IN_TURN = "InTurn"  # prefill answers with a lease, and then decode pulls the KV
+AT_ONCE = "AtOnce"  # both pods get the request together, and prefill pushes the KV
 
 
-class Abilities(NamedTuple):
-    transports: tuple[str, ...]  # its default first
-    decodes_alone: bool  # a decode pod can compute a prompt itself
-    moves_canary: bool
+class Abilities(Message):
+    """Each default means "cannot", so a pod that is older than a field is not taken to have it."""
+
+    transports: tuple[str, ...] = ()  # the first is the engine's default
+    dispatch: str = ""  # IN_TURN or AT_ONCE
+    decodes_alone: bool = False  # a decode pod can compute a prompt itself
+    moves_canary: bool = False
+    resumes_streams: bool = False  # another pod can carry on a stream whose pod is lost
+    embedded: bool = False  # its code is in this package, so the CLI can check and run it
 
 
-ENGINES: dict[EngineName, Abilities] = {
-    "builtin": Abilities(("zmq", "nixl"), decodes_alone=True, moves_canary=True),
-    "fastdeploy": Abilities(("rdma",), decodes_alone=False, moves_canary=False),
+ENGINES: dict[str, Abilities] = {
+    "builtin": Abilities(
+        transports=("zmq", "nixl"),
+        dispatch=IN_TURN,
+        decodes_alone=True,
+        moves_canary=True,
+        resumes_streams=True,
+        embedded=True,
+    ),
+    "fastdeploy": Abilities(transports=("rdma",), dispatch=AT_ONCE),
 }
+
+
+def abilities_in(message: Mapping[str, object]) -> Abilities:
+    """What the engine of a pod's config or status can do. An unknown engine can do nothing.
+
+    A config that release 0.1.0 stored has no `engine`, only a section named after a stock one.
+    """
+    name = message.get("engine") or next(filter(message.get, ENGINES), DEFAULT_ENGINE)
+    return ENGINES.get(str(name), Abilities())

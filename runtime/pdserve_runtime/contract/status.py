@@ -3,10 +3,12 @@
 import re
 from typing import Literal, Self
 
+from pydantic import Field
+
 from pdserve_runtime.contract.base import Message
 from pdserve_runtime.contract.config import Role
-from pdserve_runtime.contract.engines import EngineName
-from pdserve_runtime.contract.fastdeploy import PushAddress
+from pdserve_runtime.contract.engines import Abilities, abilities_in
+from pdserve_runtime.contract.sidecar import PushAddress
 
 # The longest that `GET /status?after=VERSION&wait=SECONDS` waits for another version.
 MAX_STATUS_WAIT_SECONDS = 30
@@ -35,13 +37,13 @@ class TensorCounts(Message):
 
 class CacheStatus(Message):
     incarnation: str  # new at each start of the cache owner
-    fingerprint: str  # equal where KV bytes mean the same
-    identity: dict[str, str] = {}  # what the fingerprint is a hash of, so a mismatch has a name
+    fingerprint: str  # equal in pods that can use each other's KV
+    identity: dict[str, str] = {}  # the fingerprint's inputs, to name what differs in a mismatch
     dtype: str
     block_size: int
     transport: str
     push_address: PushAddress | None = None
-    # Unset where the engine does not tell its supervisor.
+    # The rest are None for an engine that does not report them to its supervisor.
     tensors: TensorCounts | None = None
     bytes: int | None = None
     blocks: int | None = None
@@ -68,16 +70,18 @@ class Counters(Message):
 
 
 class PodStatus(Message):
-    # Opaque. It changes with phase, stage or cache readiness, and never repeats after a restart.
+    # The version changes with the phase, stage or cache, and never repeats after a restart.
     version: str
     deployment: str = ""
-    engine: EngineName = "builtin"
+    engine: str
+    # Readers use this and never `engine`, which they may not know. Pods of 0.1.0 leave it out.
+    abilities: Abilities = Field(default_factory=abilities_in)
     role: Role
     revision: str
     served_name: str = ""
     phase: Phase
     stage: str  # what the pod is waiting for, in words
-    cause: Failure | None = None  # a supervisor that outlives it keeps it until the pod is Ready
+    cause: Failure | None = None  # the last failure; a sidecar reports it until the pod is Ready
     cache: CacheStatus | None = None  # set exactly while the cache is ready
     capacity: int | None = None  # the most sequences that it takes, running and queued
     counters: Counters = Counters()

@@ -11,7 +11,15 @@ from typing import NoReturn, Protocol
 
 from aiohttp import web
 
-from pdserve_runtime.contract import CacheStatus, Counters, Failure, Phase, PodConfig, PodStatus
+from pdserve_runtime.contract import (
+    ENGINES,
+    CacheStatus,
+    Counters,
+    Failure,
+    Phase,
+    PodConfig,
+    PodStatus,
+)
 from pdserve_runtime.errors import FatalError
 
 log = logging.getLogger(__name__)
@@ -103,6 +111,7 @@ class PodState(ABC):
             version=self.version,
             deployment=self._config.deployment,
             engine=self._config.engine,
+            abilities=ENGINES[self._config.engine],
             role=self._config.role,
             revision=self._config.revision,
             served_name=self._config.model.served_name,

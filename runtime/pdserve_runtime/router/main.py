@@ -33,7 +33,7 @@ async def serve() -> None:
         http = await enter(aiohttp.ClientSession(connector=connector, cookie_jar=cookies))
         tasks, releases = asyncio.TaskGroup(), Releases(http)
         pods = Pods(http, tasks, config.deployment)
-        relay = Relay(config, pods, Models(config.served_name, pods), http, releases)
+        relay = Relay(config, pods, Models(pods), http, releases)
         metrics = RouterMetrics(relay)
         if config.admin_port is not None:
             await enter(listen(config, config.admin_port, [*admin_routes(relay), metrics.route]))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import aiohttp
 from pydantic import ValidationError
 
-from pdserve_runtime.contract import ENGINES, EngineName, PodStatus, Role
+from pdserve_runtime.contract import ENGINES, PodStatus, Role
 from pdserve_runtime.router.prefixes import RecentPrefixes
 from pdserve_runtime.web.service import unknown_model
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class Identity(NamedTuple):
     """Pods hand KV to each other only where this is equal."""
 
-    engine: EngineName
+    engine: str
     revision: str
     fingerprint: str
 
@@ -36,7 +36,7 @@ class Pod:
         self.listed = True  # among the ready endpoints
         self.status: PodStatus | None = None  # set exactly while the pod says that it can serve
         self.served_name = self.incarnation = ""  # the last known
-        self.engine: EngineName = "builtin"
+        self.engine: str = "builtin"
         self.in_flight = 0
         self.prefixes = RecentPrefixes()
         self._legs: set[asyncio.Timeout] = set()
@@ -188,16 +188,16 @@ class Pods:
 
 
 class Models:
-    def __init__(self, configured: str, pods: Pods) -> None:
-        self._configured, self._pods = configured, pods
+    def __init__(self, pods: Pods) -> None:
+        self._pods = pods
 
     def served(self) -> list[str]:
-        return sorted({pod.served_name for pod in self._pods.serving()}) or [self._configured]
+        return sorted({pod.served_name for pod in self._pods.serving()})
 
     def check(self, name: object) -> None:
         """A name whose pods are down for now is not unknown."""
         known = [pod.served_name for pod in self._pods.listed()]
-        if name not in (None, "", self._configured, *known):
+        if any(known) and name not in (None, "", *known):
             raise unknown_model(name, self.served())
 
     def pods_for(self, name: object) -> list[Pod]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import aiohttp
 from aiohttp import web
 
-from pdserve_runtime.contract import EngineName, RouterConfig
+from pdserve_runtime.contract import RouterConfig
 from pdserve_runtime.router.dispatch.at_once import FIELDS, PushDispatch
 from pdserve_runtime.router.dispatch.in_turn import PullDispatch, Releases
 from pdserve_runtime.router.legs import LegError
@@ -44,7 +44,7 @@ class Relay:
         trip = Trip(request, body, self.http, self.counters, self.models.pods_for)
         hand_off = has_chars(body, self.config.min_handoff_chars)
         # One for each engine, since a request that starts afresh in a rollout may meet the other.
-        dispatches: dict[EngineName, Dispatch] = {
+        dispatches: dict[str, Dispatch] = {
             "builtin": PullDispatch(trip, self.releases, hand_off=hand_off),
             "fastdeploy": PushDispatch(trip),
         }

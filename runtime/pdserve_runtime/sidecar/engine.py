@@ -9,7 +9,8 @@ from typing import NoReturn
 import aiohttp
 from aiohttp import web
 
-from pdserve_runtime.contract import DRAIN_ROUTE, Failure, FastDeploySettings, PodConfig
+from pdserve_runtime.contract import DRAIN_ROUTE, Failure, PodConfig
+from pdserve_runtime.contract.fastdeploy import FastDeploySettings
 from pdserve_runtime.errors import FatalError, ungrouped
 from pdserve_runtime.pod.drain import counted, finish_work
 from pdserve_runtime.sidecar.fastdeploy.log_files import LogFiles
@@ -24,7 +25,8 @@ _NOT_MENDED_BY_A_RESTART = ("QuantizationOverridden", "UserMismatch")
 
 
 class Sidecar:
-    def __init__(self, config: PodConfig, settings: FastDeploySettings) -> None:
+    def __init__(self, config: PodConfig) -> None:
+        settings = FastDeploySettings.model_validate(config.engine_settings)
         self._config, self._settings = config, settings
         self.state, self.body_budget = SidecarState(config), default_budget()
         self._last_alive = 0  # when the last run was last seen, in ticks

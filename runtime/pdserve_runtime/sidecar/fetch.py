@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from pdserve_runtime.checkpoint.hub import fetch_repository
-from pdserve_runtime.contract import PodConfig, is_hub_id
+from pdserve_runtime.contract import PodConfig, StockSettings, is_hub_id
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.process import logs
 from pdserve_runtime.process.lifecycle import cancel_on_signals, read_config, run_and_exit
@@ -14,11 +14,11 @@ from pdserve_runtime.process.lifecycle import cancel_on_signals, read_config, ru
 
 async def fetch() -> None:
     config = read_config(PodConfig)
-    assert config.fastdeploy is not None
+    settings = StockSettings.model_validate(config.engine_settings)
     cancel_on_signals()
-    sources = [(config.model.name, config.model.revision, config.fastdeploy.model_folder)]
-    if config.speculative and config.speculative.model and config.fastdeploy.mtp_folder:
-        sources.append((config.speculative.model, None, config.fastdeploy.mtp_folder))
+    sources = [(config.model.name, config.model.revision, settings.model_folder)]
+    if config.speculative and config.speculative.model and settings.mtp_folder:
+        sources.append((config.speculative.model, None, settings.mtp_folder))
     seconds = config.startup_timeout_seconds
     try:
         async with asyncio.timeout(seconds):

@@ -9,7 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from pdserve_runtime.contract import FASTDEPLOY_MODULE
+from pdserve_runtime.contract.fastdeploy import FASTDEPLOY_MODULE
 
 _PROC = Path("/proc")
 _MESSAGER = "cache_messager.py"

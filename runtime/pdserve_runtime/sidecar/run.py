@@ -10,13 +10,12 @@ import aiohttp
 from pdserve_runtime.checkpoint.sampling import digest
 from pdserve_runtime.contract import (
     ENGINE_EXITED,
-    FASTDEPLOY_BLOCK_SIZE,
     POD_IP_ENV,
     CacheStatus,
-    FastDeploySettings,
     PodConfig,
     PushAddress,
 )
+from pdserve_runtime.contract.fastdeploy import FASTDEPLOY_BLOCK_SIZE, FastDeploySettings
 from pdserve_runtime.errors import FatalError, ungrouped
 from pdserve_runtime.sidecar.fastdeploy import checkpoint
 from pdserve_runtime.sidecar.fastdeploy.cache_signal import signal_path, why_not_set

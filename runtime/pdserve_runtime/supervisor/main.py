@@ -7,7 +7,7 @@ from functools import partial
 from prometheus_client import CollectorRegistry
 
 from pdserve_runtime.builtin.options import parse_options
-from pdserve_runtime.contract import PodConfig
+from pdserve_runtime.contract import ENGINES, PodConfig
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.pod.drain import drain_on_sigterm
 from pdserve_runtime.pod.metrics import read_metrics
@@ -21,10 +21,10 @@ from pdserve_runtime.web.service import listen
 
 def engine_of(config: PodConfig, registry: CollectorRegistry) -> Engine:
     """Imported late, since a sidecar has no use for the tokenizer or numpy."""
-    if config.fastdeploy:
+    if not ENGINES[config.engine].embedded:
         from pdserve_runtime.sidecar.engine import Sidecar
 
-        return Sidecar(config, config.fastdeploy)
+        return Sidecar(config)
     from pdserve_runtime.builtin.supervision.pod import Pod
 
     return Pod(config, parse_options(sys.argv[1:]), registry)

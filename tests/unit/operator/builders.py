@@ -65,6 +65,7 @@ def report(incarnation=None, fingerprint="f", identity=None):
     )
     return PodStatus(
         version=f"v-{incarnation}",
+        engine="builtin",
         role="decode",
         revision="r",
         phase="Starting",

@@ -5,7 +5,8 @@ import re
 from pdserve_operator.api.base import Rule
 from pdserve_operator.api.names import MODEL_ROLES
 from pdserve_operator.api.rules.shared import engine_rule
-from pdserve_runtime.contract import FASTDEPLOY_BLOCK_SIZE, Role
+from pdserve_runtime.contract import Role
+from pdserve_runtime.contract.fastdeploy import FASTDEPLOY_BLOCK_SIZE
 
 # Those that we set, and those that would undo what the supervisor or the router relies on.
 RESERVED_FLAGS = (

@@ -1,42 +1,118 @@
-"""The containers that pdserve adds beside a stock engine's own."""
+"""A model pod of a stock engine: the user's image, with our supervisor as a sidecar."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from pdserve_operator.api import Defaults
-from pdserve_operator.api.names import SUPERVISOR_CONTAINER
+from pdserve_operator.api import Defaults, Spec
+from pdserve_operator.api.names import FETCH_CONTAINER, RUNTIME_CONTAINER, SUPERVISOR_CONTAINER
 from pdserve_operator.objects import Object
 from pdserve_operator.render.base_pod import (
     POD_IP,
+    SCRATCH,
+    SMALL_REQUESTS,
     base_container,
-    liveness_probe,
+    base_pod,
+    literal,
+    liveness_probes,
     our_ports,
+    probes,
 )
+from pdserve_operator.render.engines.base import EnginePods
+from pdserve_operator.render.merge import TemplateError, keep_probes
+from pdserve_operator.render.weights import add_weights, needs_hub
 from pdserve_runtime.contract import (
+    DRAIN_ROUTE,
+    FETCH_COMMAND,
+    HTTP_PORT,
     SUPERVISOR_COMMAND,
     PodConfig,
+    is_hub_id,
 )
 
-SHARED_MEMORY = {"name": "shm", "mountPath": "/dev/shm"}
+_USER = 65532  # the user of our own images; a stock image names none, and would run as root
+_SHARED_MEMORY = {"name": "shm", "mountPath": "/dev/shm"}
+# The preStop hook calls over loopback. With an httpGet hook, any caller could drain the pod.
+_ASK_TO_DRAIN = (
+    f"import http.client as h; c = h.HTTPConnection('127.0.0.1', {HTTP_PORT});"
+    f" c.request('POST', '{DRAIN_ROUTE}'); c.getresponse()"
+)
 
 
-def sidecar_container(config: PodConfig, defaults: Defaults) -> Object:
-    container = helper_container(SUPERVISOR_CONTAINER, SUPERVISOR_COMMAND, config, defaults)
-    container["env"].append(POD_IP)
-    container["volumeMounts"].append(SHARED_MEMORY)
-    return container | {
-        "restartPolicy": "Always",
-        "ports": our_ports(),
-        # /livez speaks for FastDeploy, so only silence can say that the supervisor itself hangs.
-        "livenessProbe": liveness_probe("/status"),
-    }
+class StockLaunch(NamedTuple):
+    """All that differs between the pods of two stock engines."""
+
+    config: PodConfig  # with the engine's own settings, for the sidecar
+    command: list[str]
+    env: dict[str, str]
+    metrics_port: int
 
 
-def helper_container(
-    name: str, command: Sequence[str], config: PodConfig, defaults: Defaults
-) -> Object:
-    container = base_container(
-        name=name, image=defaults.router_image, command=command, config=config, defaults=defaults
-    )
-    for field in ("ports", "readinessProbe", "livenessProbe"):
-        del container[field]
-    return container | {"resources": {"requests": {"cpu": "50m", "memory": "128Mi"}}}
+_Launcher = Callable[[Spec, PodConfig], StockLaunch]
+
+
+def stock_pods(launcher: _Launcher) -> EnginePods:
+    return EnginePods(partial(_pod, launcher), lambda _, defaults: defaults.router_image, _protect)
+
+
+def weights_folder(source: str, link: str) -> str:
+    """Where the engine finds weights. The fetch container links a Hub download there."""
+    return f"{SCRATCH}/weights/{link}" if is_hub_id(source) else source
+
+
+def _pod(launcher: _Launcher, spec: Spec, config: PodConfig, defaults: Defaults) -> Object:
+    launch = launcher(spec, config)
+
+    def helper(name: str, command: Sequence[str]) -> Object:
+        container = base_container(name, defaults.router_image, command, launch.config, defaults)
+        return container | {"resources": {"requests": SMALL_REQUESTS}}
+
+    fetch = helper(FETCH_CONTAINER, FETCH_COMMAND)
+    sidecar = helper(SUPERVISOR_CONTAINER, SUPERVISOR_COMMAND)
+    sidecar["env"].append(POD_IP)
+    sidecar["volumeMounts"].append(_SHARED_MEMORY)
+    sidecar |= {"restartPolicy": "Always", "ports": our_ports()}
+    # /livez reports on the engine, so the sidecar's own probe asks /status, which never fails.
+    sidecar |= liveness_probes("/status")
+
+    pod = base_pod(_engine_container(spec, launch, defaults), spec, defaults)
+    pod["initContainers"] = [fetch, sidecar] if needs_hub(spec) else [sidecar]
+    # The sidecar watches the engine's processes, and reads files that only their user may read.
+    pod["shareProcessNamespace"] = True
+    pod["securityContext"] |= {"runAsUser": _USER, "runAsGroup": _USER}
+    pod["volumes"].append({"name": "shm", "emptyDir": {"medium": "Memory"}})
+    add_weights(pod, spec, defaults, downloader=fetch)
+    return pod
+
+
+def _engine_container(spec: Spec, launch: StockLaunch, defaults: Defaults) -> Object:
+    """The pod's probes and drain hook sit here: a sidecar is restarted alone, and stopped last."""
+    assert spec.image is not None
+    command = [literal(word) for word in launch.command]
+    container = base_container(RUNTIME_CONTAINER, spec.image, command, launch.config, defaults)
+    # Without USER, libraries look the uid up in the image's /etc/passwd, and fail.
+    env = {"HOME": SCRATCH, "USER": "pdserve"} | launch.env
+    container["env"] = [{"name": name, "value": value} for name, value in env.items()]
+    container["workingDir"] = SCRATCH
+    container["ports"] = [{"name": "metrics", "containerPort": launch.metrics_port}]
+    container["volumeMounts"].append(_SHARED_MEMORY)
+    container["securityContext"]["readOnlyRootFilesystem"] = False  # an engine may write anywhere
+    hook = {"exec": {"command": ["python", "-I", "-S", "-c", _ASK_TO_DRAIN]}}
+    return container | probes() | {"lifecycle": {"preStop": hook}}
+
+
+def _protect(ours: Object, merged: Object, path: str) -> None:
+    """The sidecar must still run, drain the engine, and see this pod's engine and no other."""
+    kept = {c["name"]: c for c in merged.get("initContainers", []) + merged["containers"]}
+    for container in ours["initContainers"]:
+        if (name := container["name"]) not in kept:
+            raise TemplateError(f"{path}.initContainers: cannot remove the container {name!r}")
+        keep_probes(container, kept[name])
+        if "restartPolicy" in container:
+            kept[name]["restartPolicy"] = container["restartPolicy"]
+    if merged.get("shareProcessNamespace") is not True:
+        raise TemplateError(f"{path}.shareProcessNamespace: the supervisor needs it")
+    if merged.get("hostIPC"):
+        raise TemplateError(f"{path}.hostIPC: pods on one node would share message queues")
+    engine = kept[RUNTIME_CONTAINER]
+    engine["lifecycle"] = engine.get("lifecycle", {}) | ours["containers"][0]["lifecycle"]

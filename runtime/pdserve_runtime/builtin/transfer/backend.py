@@ -6,11 +6,10 @@ from pdserve_runtime.builtin.transfer import wire
 from pdserve_runtime.builtin.transfer.leases import Lease
 from pdserve_runtime.builtin.transfer.peer import Peer
 from pdserve_runtime.cache.arena import Blocks
-from pdserve_runtime.contract import TransferBackend
 
 
 class Backend(Protocol):
-    name: TransferBackend
+    name: str
     transport: str  # for /status
 
     def admit(self, lease: Lease) -> wire.Reply:

@@ -12,13 +12,12 @@ from pdserve_runtime.builtin.transfer.leases import Lease, RefusalError
 from pdserve_runtime.builtin.transfer.peer import Peer, PullError
 from pdserve_runtime.cache.arena import Arena, Blocks, Bytes
 from pdserve_runtime.cache.layout import Layout
-from pdserve_runtime.contract import TransferBackend
 
 _WINDOW = 4  # messages in flight, which bounds the memory of both sides
 
 
 class ZmqBackend:
-    name: TransferBackend = "zmq"
+    name = "zmq"
     transport = "zmq"
 
     def __init__(self, arena: Arena, layout: Layout) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 from pdserve_runtime.checkpoint.files import invalid, read_json
 from pdserve_runtime.checkpoint.sampling import digest, sample
-from pdserve_runtime.contract import FastDeploySettings, PodConfig
+from pdserve_runtime.contract import PodConfig
+from pdserve_runtime.contract.fastdeploy import FastDeploySettings
 from pdserve_runtime.errors import FatalError
 
 _WEIGHT_SUFFIXES = (".safetensors", ".pdparams")

@@ -28,7 +28,7 @@ async def followed():
 
     async def say(phase="Ready", **cache):
         fields = {"version": "", "role": "decode", "revision": "r", "stage": ""}
-        answers.put_nowait(PodStatus(**fields, phase=phase, cache=CACHE | cache))
+        answers.put_nowait(PodStatus(**fields, engine="builtin", phase=phase, cache=CACHE | cache))
         await pods.changed(60)
 
     async with (

@@ -16,7 +16,7 @@ from pdserve_runtime.builtin.transfer.nixl.renewal import Renewal
 from pdserve_runtime.builtin.transfer.peer import Peer, PullError
 from pdserve_runtime.cache.arena import Arena, Blocks
 from pdserve_runtime.cache.layout import Layout
-from pdserve_runtime.contract import Device, TransferBackend
+from pdserve_runtime.contract import Device
 from pdserve_runtime.errors import FatalError
 
 # A pull can stop only between reads, and the end of a read is its only sign of progress.
@@ -26,7 +26,7 @@ _PAUSE_SHARE, _LONGEST_PAUSE_SECONDS = 0.01, 0.001
 
 
 class NixlBackend:
-    name: TransferBackend = "nixl"
+    name = "nixl"
 
     def __init__(
         self,
