@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks import workload
 from benchmarks.peers import LlamaCpp, Transformers, timed
 from benchmarks.report import Row, report
-from pdserve_runtime.builtin.engine.messages import Report, Sampling, Submit
+from pdserve_runtime.builtin.engine.messages import Sampling, StepReport, Submit
 from tests.support.children import Engine
 from tests.support.reference import smollm_folder
 
@@ -35,7 +35,7 @@ class Ours:
             self._engine.channel.send(Submit(index, prompt, rules))
         full_steps, tokens, unfinished = [], [], len(prompts)
         while unfinished:
-            outputs = self._engine.expect(Report).outputs
+            outputs = self._engine.expect(StepReport).outputs
             if len(outputs) == len(prompts):
                 full_steps.append(time.perf_counter())
             tokens += [output.tokens[0].id for output in outputs if output.id == 0]

@@ -16,7 +16,7 @@ from pdserve_runtime.cache.messages import Ticket
 from pdserve_runtime.contract import Listener, PodStatus
 from pdserve_runtime.web import resume
 from pdserve_runtime.web.bodies import json_body
-from pdserve_runtime.web.handoff import FIELD
+from pdserve_runtime.web.handoff import TRANSFER_FIELD
 from pdserve_runtime.web.service import listen
 from pdserve_runtime.web.sse import END_OF_STREAM, EVENT_STREAM_HEADERS, event
 from tests.support.pods import HOST, MODEL
@@ -44,7 +44,7 @@ def events(with_notes: bool) -> tuple[bytes, bytes]:
 async def complete(request: web.Request) -> web.StreamResponse:
     body = json_body(request)
     if not body.get("stream"):
-        return web.json_response(body=msgspec.json.encode(CHUNK | {FIELD: LEASE}))
+        return web.json_response(body=msgspec.json.encode(CHUNK | {TRANSFER_FIELD: LEASE}))
     response = web.StreamResponse(headers=EVENT_STREAM_HEADERS)
     if with_notes := resume.NOTES_HEADER in request.headers:
         response.headers[resume.ORIGIN_HEADER] = ORIGIN

@@ -32,7 +32,7 @@ from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.checkpoint.shapes import MTP_PREFIX, mtp_shapes
 from pdserve_runtime.contract import CacheSettings
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.errors import HttpError
 
 LENGTH, QUESTION_TOKENS = 160, 24
 WRITERS, BATCH = 64, 8
@@ -205,7 +205,7 @@ def main() -> None:
         start, seconds = time.monotonic(), args.minutes * 60
         say(f"Letting the model write chats for {args.minutes * WRITING_SHARE:.1f} minutes")
         chats = fitter.write_chats(start + seconds * WRITING_SHARE)
-    except (FatalError, ApiError, OSError) as error:
+    except (FatalError, HttpError, OSError) as error:
         raise ToolError(str(error)) from error
 
     tested = [chat for chat in chats if chat.greedy][: max(8, min(40, len(chats) // 20))]

@@ -73,7 +73,7 @@ def test_a_peer_gets_only_the_blocks_of_its_lease(sides, context, data):
         for request in data.draw(st.lists(reads | inside | others, min_size=1, max_size=8)):
             peer.send(request)
             header, *payload = peer.recv_multipart()
-            reply = msgpack.decode(header, type=wire.Reply)
+            reply = msgpack.decode(header, type=wire.PeerReply)
             assert bool(payload) == isinstance(reply, wire.Pieces)
             if not isinstance(reply, wire.Refused):
                 assert ticket.lease.encode() in request

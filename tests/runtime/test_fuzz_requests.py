@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pdserve_runtime.builtin.server.requests import ChatRequest, CompletionRequest
 from pdserve_runtime.web import bodies
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.errors import HttpError
 from tests.support.pods import ModelPod, Router
 
 EDGES = [0, 1, -1, 2, 15, 16, 17, 255, 256, 10**6, 2**31, 2**63, 2**64, 10**400]
@@ -77,7 +77,7 @@ def test_no_text_hides_nesting_or_passes_for_it(text, depth):
     for _ in range(depth):
         value = [text, value]
     if depth > bodies.MAX_DEPTH:
-        with pytest.raises(ApiError, match="nested"):
+        with pytest.raises(HttpError, match="nested"):
             bodies.count_values(json.dumps(value).encode())
     else:
         assert bodies.count_values(json.dumps(value).encode()) == 2 * depth

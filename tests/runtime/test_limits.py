@@ -55,7 +55,7 @@ def nested(depth):
 
 
 PAST_A_LIMIT = {
-    "bytes": (lambda: padded(b'"' + b"a" * bodies.MAX_BYTES + b'"'), 413, "16 MiB"),
+    "bytes": (lambda: padded(b'"' + b"a" * bodies.MAX_BODY_BYTES + b'"'), 413, "16 MiB"),
     "chunked": (lambda: (b" " * (1 << 20) for _ in range(17)), 413, "16 MiB"),
     "depth": (lambda: nested(bodies.MAX_DEPTH + 1), 400, "nested"),
     "unclosed": (lambda: b"[" * 100_000, 400, "nested"),

@@ -9,7 +9,7 @@ import requests
 from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
 from pdserve_runtime.contract import API_KEY_ENV
 from pdserve_runtime.process.logs import FORMAT_ENV
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.errors import HttpError
 from tests.support.checkpoints import write_checkpoint
 from tests.support.pods import HOST, ModelPod, Router, events
 from tests.support.waiting import wait_for
@@ -124,6 +124,6 @@ def test_no_prompt_token_key_or_lease_reaches_a_log_or_a_metric(served):
 def test_a_chat_template_cannot_leave_its_sandbox(tmp_path, template):
     model = write_checkpoint(tmp_path / "model")
     (model / "chat_template.jinja").write_text(template)
-    with pytest.raises(ApiError, match="the chat template refused"):
+    with pytest.raises(HttpError, match="the chat template refused"):
         ModelTokenizer(model, 256).render_chat([], {"target": str(tmp_path / "escaped")})
     assert not (tmp_path / "escaped").exists()

@@ -203,5 +203,5 @@ def test_a_peer_gets_nothing_outside_its_lease(side, keep):
     for request in [*requests, b"", b"\xc1junk", msgspec.msgpack.encode({"type": "Open"})]:
         peer.send(request)
         (reply,) = peer.recv_multipart()
-        assert isinstance(msgspec.msgpack.decode(reply, type=wire.Reply), wire.Refused)
+        assert isinstance(msgspec.msgpack.decode(reply, type=wire.PeerReply), wire.Refused)
     assert pull(target, ticket, MANY, digest=DIGEST) is None

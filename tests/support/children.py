@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 
-from pdserve_runtime.builtin.engine.messages import FromEngine, Report, Sampling, Submit, Warm
+from pdserve_runtime.builtin.engine.messages import FromEngine, Sampling, StepReport, Submit, Warm
 from pdserve_runtime.builtin.launch import LAUNCH_ENV, Crash, Fatal, Launch, Stage
 from pdserve_runtime.builtin.options import Options
 from pdserve_runtime.cache.attach import attach
@@ -100,7 +100,7 @@ class Engine(Child):
             self.channel.send(Submit(request_id, prompt, rules, wants_lease, ticket))
         self.counted = {}
         while not all(own and (own[-1].finish or own[-1].error) for own in outputs.values()):
-            report = self.expect(Report)
+            report = self.expect(StepReport)
             for name, count in report.counted.items():
                 self.counted[name] = self.counted.get(name, 0) + count
             for output in report.outputs:

@@ -16,7 +16,7 @@ from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.contract import PodConfig
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.process import logs
-from pdserve_runtime.process.channel import Message, frame
+from pdserve_runtime.process.channel import TaggedMessage, frame
 from pdserve_runtime.process.host import die_with_parent
 
 LAUNCH_ENV = "PDSERVE_LAUNCH"
@@ -37,20 +37,20 @@ class Launch(BaseModel, frozen=True):
         return self.config.speculative.tokens if self.config.speculative else 0
 
 
-class Stage(Message, frozen=True):
+class Stage(TaggedMessage, frozen=True):
     name: str
 
 
-class Ping(Message, frozen=True):
+class Ping(TaggedMessage, frozen=True):
     """From the supervisor. A child's main loop sends it back."""
 
 
-class Fatal(Message, frozen=True):
+class Fatal(TaggedMessage, frozen=True):
     reason: str
     message: str
 
 
-class Crash(Message, frozen=True):
+class Crash(TaggedMessage, frozen=True):
     """An error that nobody expected. Unlike a fatal one, a restart may get past it."""
 
     message: str
@@ -78,11 +78,11 @@ def abort(supervisor: socket.socket, error: FatalError) -> NoReturn:
     os._exit(1)
 
 
-def _exit(supervisor: socket.socket, last_words: Message) -> NoReturn:
+def _exit(supervisor: socket.socket, last_words: TaggedMessage) -> NoReturn:
     _say(supervisor, last_words)
     sys.exit(1)
 
 
-def _say(supervisor: socket.socket, last_words: Message) -> None:
+def _say(supervisor: socket.socket, last_words: TaggedMessage) -> None:
     with suppress(OSError):
         supervisor.sendall(frame(last_words))

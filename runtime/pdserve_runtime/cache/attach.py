@@ -12,7 +12,7 @@ from pdserve_runtime.cache.devices import open_arena
 from pdserve_runtime.cache.fingerprint import FORMAT_VERSION
 from pdserve_runtime.cache.messages import FromOwner, Hello, Manifest
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.process.channel import Channel, Frames, frame
+from pdserve_runtime.process.channel import Channel, FrameReader, frame
 
 _RETRY_SECONDS = 0.01
 
@@ -70,7 +70,7 @@ def _connect(sock: socket.socket, path: Path, deadline: float) -> None:
 def _receive_manifest(
     sock: socket.socket, deadline: float, on_error: ExitStack
 ) -> tuple[Manifest, list[int]]:
-    frames: Frames[Manifest] = Frames(Manifest)
+    frames: FrameReader[Manifest] = FrameReader(Manifest)
     fds: list[int] = []
     while (manifest := frames.pop()) is None:
         sock.settimeout(_remaining(deadline))

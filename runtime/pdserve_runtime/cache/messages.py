@@ -4,7 +4,7 @@ import msgspec
 
 from pdserve_runtime.cache.layout import Layout
 from pdserve_runtime.contract import Device
-from pdserve_runtime.process.channel import Message
+from pdserve_runtime.process.channel import TaggedMessage
 
 
 class Ticket(msgspec.Struct, frozen=True):
@@ -16,11 +16,11 @@ class Ticket(msgspec.Struct, frozen=True):
     lease: str
 
 
-class Hello(Message, frozen=True):
+class Hello(TaggedMessage, frozen=True):
     allocates: bool  # only one consumer at a time, the engine, may hand out blocks
 
 
-class Manifest(Message, frozen=True):
+class Manifest(TaggedMessage, frozen=True):
     """Sent together with the arena's handle. To the supervisor, it is the cache-ready signal."""
 
     format_version: int
@@ -33,17 +33,17 @@ class Manifest(Message, frozen=True):
     transport: str
 
 
-class GrantLease(Message, frozen=True):
+class GrantLease(TaggedMessage, frozen=True):
     id: int
     blocks: list[int]
     prompt_digest: bytes
 
 
-class ReleaseLease(Message, frozen=True):
+class ReleaseLease(TaggedMessage, frozen=True):
     id: int
 
 
-class StartPull(Message, frozen=True):
+class StartPull(TaggedMessage, frozen=True):
     id: int
     ticket: Ticket
     prompt_digest: bytes
@@ -51,29 +51,29 @@ class StartPull(Message, frozen=True):
     blocks: list[int]
 
 
-class CancelPull(Message, frozen=True):
+class CancelPull(TaggedMessage, frozen=True):
     id: int
 
 
-class DeclineLease(Message, frozen=True):
+class DeclineLease(TaggedMessage, frozen=True):
     """This pod will not pull, so the peer may free the blocks."""
 
     ticket: Ticket
 
 
-class LeaseGranted(Message, frozen=True):
+class LeaseGranted(TaggedMessage, frozen=True):
     id: int
     ticket: Ticket
 
 
-class LeaseEnded(Message, frozen=True):
+class LeaseEnded(TaggedMessage, frozen=True):
     """No peer can read the blocks any more."""
 
     id: int
     expired: bool
 
 
-class PullEnded(Message, frozen=True):
+class PullEnded(TaggedMessage, frozen=True):
     """Nothing will write to the blocks any more. With no error, they hold the lease's bytes."""
 
     id: int
@@ -81,14 +81,14 @@ class PullEnded(Message, frozen=True):
     seconds: float
 
 
-class MoveCanary(Message, frozen=True):
+class MoveCanary(TaggedMessage, frozen=True):
     """From the supervisor. With no ticket, lease the canary; with one, pull a peer's."""
 
     id: int
     ticket: Ticket | None = None
 
 
-class CanaryMoved(Message, frozen=True):
+class CanaryMoved(TaggedMessage, frozen=True):
     id: int
     ticket: Ticket | None = None
     error: str | None = None

@@ -9,7 +9,7 @@ import msgspec
 from pdserve_runtime.checkpoint.files import invalid, read_json
 from pdserve_runtime.errors import FatalError
 
-Count = Annotated[int, msgspec.Meta(ge=1)]
+Size = Annotated[int, msgspec.Meta(ge=1)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
@@ -60,18 +60,18 @@ class Rope(msgspec.Struct, frozen=True):
     factor: Positive = 1
     low_freq_factor: Positive = 1
     high_freq_factor: Positive = 4
-    original_max_position_embeddings: Count = 8192
+    original_max_position_embeddings: Size = 8192
 
 
 class Architecture(msgspec.Struct, frozen=True):
-    vocab_size: Count
-    hidden_size: Count
-    intermediate_size: Count
-    num_hidden_layers: Count
-    num_attention_heads: Count
-    num_key_value_heads: Count
-    head_dim: Count
-    max_position_embeddings: Count
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size
+    head_dim: Size
+    max_position_embeddings: Size
     rope: Rope
     interleaved_rope: bool
     qk_norm: bool

@@ -8,7 +8,7 @@ from typing import Any
 from pdserve_runtime.checkpoint.architecture import read_architecture
 from pdserve_runtime.contract import is_hub_id
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.process.progress import Report, watched
+from pdserve_runtime.process.progress import OnProgress, watched
 
 _MODEL_FILES = ["*.json", "*.jinja", "*.safetensors"]
 
@@ -17,17 +17,17 @@ def fetch_config(name: str, revision: str | None) -> Path:
     return _fetch(name, revision, ["config.json"], None)
 
 
-def fetch_model(name: str, revision: str | None, report: Report | None = None) -> Path:
+def fetch_model(name: str, revision: str | None, report: OnProgress | None = None) -> Path:
     # An unsupported model is refused before its weights are downloaded.
     read_architecture(fetch_config(name, revision))
     return fetch_weights(name, revision, report)
 
 
-def fetch_weights(name: str, revision: str | None = None, report: Report | None = None) -> Path:
+def fetch_weights(name: str, revision: str | None = None, report: OnProgress | None = None) -> Path:
     return _fetch(name, revision, _MODEL_FILES, report)
 
 
-def fetch_repository(name: str, revision: str | None, report: Report) -> Path:
+def fetch_repository(name: str, revision: str | None, report: OnProgress) -> Path:
     """Every file, for an engine whose needs we do not know."""
     return _fetch(name, revision, None, report)
 
@@ -56,7 +56,7 @@ def _progress(bars: list[Any]) -> str:
 
 
 def _fetch(
-    name: str, revision: str | None, patterns: list[str] | None, report: Report | None
+    name: str, revision: str | None, patterns: list[str] | None, report: OnProgress | None
 ) -> Path:
     if not is_hub_id(name):
         if not Path(name).is_dir():

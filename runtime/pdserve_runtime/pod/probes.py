@@ -4,7 +4,7 @@ from aiohttp import web
 
 from pdserve_runtime.contract import MAX_STATUS_WAIT_SECONDS, READY_HOLD_SECONDS
 from pdserve_runtime.pod.state import PodState
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.errors import HttpError
 
 
 def probe_routes(state: PodState) -> list[web.RouteDef]:
@@ -42,5 +42,5 @@ def _seconds(request: web.Request, name: str, default: float, most: float) -> fl
     except ValueError:
         seconds = -1
     if not seconds >= 0:
-        raise ApiError(400, f"{name} must be a number of seconds", param=name)
+        raise HttpError(400, f"{name} must be a number of seconds", param=name)
     return min(seconds, most)

@@ -138,7 +138,7 @@ class PodState(ABC):
         log.info("%s (%s)", self.phase, self.stage)
 
 
-class Engine(Protocol):
+class PodEngine(Protocol):
     body_budget: int  # bytes, for the requests in flight
 
     @property

@@ -13,7 +13,7 @@ MAX_FRAME_BYTES = 64 << 20
 _LENGTH = struct.Struct("<I")
 
 
-class Message(msgspec.Struct, tag=True, frozen=True):
+class TaggedMessage(msgspec.Struct, tag=True, frozen=True):
     """Tagged by class name, so that a union of messages decodes to the right one."""
 
 
@@ -21,12 +21,12 @@ class ChannelClosedError(ConnectionError):
     """The process at the other end is gone, or sent what it never should."""
 
 
-def frame(message: Message) -> bytes:
+def frame(message: TaggedMessage) -> bytes:
     body = msgspec.msgpack.encode(message)
     return _LENGTH.pack(len(body)) + body
 
 
-class Frames(Generic[Incoming]):
+class FrameReader(Generic[Incoming]):
     """Cuts a byte stream into messages."""
 
     def __init__(self, incoming: Any) -> None:
@@ -61,12 +61,12 @@ class Channel(Generic[Incoming]):
     def __init__(self, sock: socket.socket, incoming: Any) -> None:
         sock.setblocking(True)
         self._socket = sock
-        self._frames: Frames[Incoming] = Frames(incoming)
+        self._frames: FrameReader[Incoming] = FrameReader(incoming)
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: TaggedMessage) -> None:
         self._socket.sendall(frame(message))
 
     def drain(self) -> list[Incoming]:
@@ -94,13 +94,13 @@ class AsyncChannel(Generic[Incoming]):
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any
     ) -> None:
         self._reader, self._writer = reader, writer
-        self._frames: Frames[Incoming] = Frames(incoming)
+        self._frames: FrameReader[Incoming] = FrameReader(incoming)
 
     @classmethod
     async def open(cls, sock: socket.socket, incoming: Any) -> Self:
         return cls(*await asyncio.open_unix_connection(sock=sock), incoming)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: TaggedMessage) -> None:
         self.write(frame(message))
 
     def write(self, data: bytes) -> None:

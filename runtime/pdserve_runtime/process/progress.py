@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 _EVERY_SECONDS = 3
 
-Report = Callable[[str], object]
+OnProgress = Callable[[str], object]
 
 
-def throttled(report: Report) -> Report:
+def throttled(report: OnProgress) -> OnProgress:
     last = -math.inf
 
     def sometimes(words: str) -> None:
@@ -24,7 +24,7 @@ def throttled(report: Report) -> Report:
 
 
 @contextmanager
-def watched(describe: Callable[[], str], report: Report) -> Iterator[None]:
+def watched(describe: Callable[[], str], report: OnProgress) -> Iterator[None]:
     """For a job that may stall, and then cannot tell where it stands."""
     ended = threading.Event()
 

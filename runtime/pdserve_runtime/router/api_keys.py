@@ -8,7 +8,7 @@ from aiohttp.typedefs import Handler
 
 from pdserve_runtime.contract import API_KEY_ENV
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.errors import HttpError
 
 
 def require_api_key(app: web.Application) -> None:
@@ -23,7 +23,7 @@ def require_api_key(app: web.Application) -> None:
             scheme, _, key = request.headers.get("Authorization", "").partition(" ")
             if scheme.lower() != "bearer" or _digest(key.strip()) not in accepted:
                 message = "send a valid key, as `Authorization: Bearer KEY`"
-                raise ApiError(401, message, code="invalid_api_key")
+                raise HttpError(401, message, code="invalid_api_key")
         return await handler(request)
 
     app.middlewares.append(check)

@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 
 from pdserve_runtime.router.pods import Pod
-from pdserve_runtime.web.errors import CODES, ApiError
+from pdserve_runtime.web.errors import REFUSAL_CODES, HttpError
 
 # An answer that is not streamed is silent until it is whole.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=1800)
@@ -17,7 +17,7 @@ Json = dict[str, Any]
 
 
 class LegError(Exception):
-    def __init__(self, error: ApiError) -> None:
+    def __init__(self, error: HttpError) -> None:
         super().__init__(error.for_log)
         self.error = error
 
@@ -47,14 +47,14 @@ class _ErrorBody(msgspec.Struct):
     error: _Problem
 
 
-def pod_error(status: int, body: bytes) -> ApiError:
+def pod_error(status: int, body: bytes) -> HttpError:
     try:
         problem = msgspec.json.decode(body, type=_ErrorBody).error
     except (msgspec.DecodeError, UnicodeDecodeError):
         problem = _Problem(f"a model pod answered {status}")
-    known = problem.code in (*CODES, "cannot_resume")
+    known = problem.code in (*REFUSAL_CODES, "cannot_resume")
     summary = problem.message if known else "the pod reported an error"  # it may quote a prompt
-    return ApiError(status, problem.message, code=problem.code, for_log=f"{summary} ({status})")
+    return HttpError(status, problem.message, code=problem.code, for_log=f"{summary} ({status})")
 
 
 @asynccontextmanager
@@ -63,7 +63,7 @@ async def post(
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     """Gives an answer below 500. Any failure of the pod, also within the block, is a LegError."""
     if not pod.serving:
-        raise RefusedError(ApiError(503, "the pod is no longer ready"))
+        raise RefusedError(HttpError(503, "the pod is no longer ready"))
     data = aiohttp.BytesPayload(msgspec.json.encode(body), content_type="application/json")
     try:
         async with (
@@ -79,7 +79,7 @@ async def post(
                 raise BusyError(pod_error(answer.status, await answer.read()))
             if answer.status >= 500:
                 error = pod_error(answer.status, await answer.read())
-                raise RefusedError(error) if error.code in CODES else LostError(error)
+                raise RefusedError(error) if error.code in REFUSAL_CODES else LostError(error)
             yield answer
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
         raise RefusedError(_broken(error)) from error
@@ -87,5 +87,5 @@ async def post(
         raise LostError(_broken(error)) from error
 
 
-def _broken(error: Exception) -> ApiError:
-    return ApiError(502, f"the connection to a model pod failed ({type(error).__name__})")
+def _broken(error: Exception) -> HttpError:
+    return HttpError(502, f"the connection to a model pod failed ({type(error).__name__})")

@@ -9,7 +9,7 @@ from prometheus_client import Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from pdserve_runtime.router.relay import Relay
-from pdserve_runtime.web.metrics import SECONDS, metrics_route, new_registry
+from pdserve_runtime.web.metrics import BUCKETS, metrics_route, new_registry
 from pdserve_runtime.web.tracing import ARRIVED, STATUS, is_completion
 
 _COUNTERS = {
@@ -36,7 +36,7 @@ class RouterMetrics:
             "pdserve_router_time_to_first_token_seconds",
             "Of streams, with prefill and transfer.",
             registry=registry,
-            buckets=SECONDS,
+            buckets=BUCKETS,
         )
         self.route = metrics_route(registry, self._read)
 

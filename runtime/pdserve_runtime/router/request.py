@@ -15,8 +15,8 @@ from pdserve_runtime.router.legs import BusyError, Json, LostError, RefusedError
 from pdserve_runtime.router.pairing import Route
 from pdserve_runtime.router.pods import Pod
 from pdserve_runtime.router.prefixes import prefix_hashes
-from pdserve_runtime.router.retries import Attempts
-from pdserve_runtime.web.errors import INCARNATION_HEADER, ApiError
+from pdserve_runtime.router.retries import Retries
+from pdserve_runtime.web.errors import INCARNATION_HEADER, HttpError
 from pdserve_runtime.web.sse import END_OF_STREAM, EVENT_STREAM, EVENT_STREAM_HEADERS, event
 from pdserve_runtime.web.tracing import ID_HEADER
 
@@ -32,10 +32,10 @@ class Events(Protocol):
 
     def take(self, data: bytes) -> bytes: ...
 
-    def why_incomplete(self) -> ApiError: ...
+    def why_incomplete(self) -> HttpError: ...
 
 
-class Reply:
+class ClientReply:
     def __init__(self, request: web.Request, headers: dict[str, str]) -> None:
         self._request, self._headers = request, headers
         self._stream = web.StreamResponse(headers=EVENT_STREAM_HEADERS | headers)
@@ -63,7 +63,7 @@ class Reply:
                 return stream
         raise LostError(reader.why_incomplete())
 
-    async def fail(self, error: ApiError) -> web.StreamResponse:
+    async def fail(self, error: HttpError) -> web.StreamResponse:
         if not self.begun:
             response = error.response()
             response.headers.update(self._headers)
@@ -79,7 +79,7 @@ class Reply:
 class Dispatch(Protocol):
     """How one engine's pods take one request."""
 
-    def route_in_hand(self) -> Route | None:
+    def reusable_route(self) -> Route | None:
         """One that would save work already done."""
 
     async def attempt(self, route: Route) -> web.StreamResponse | None:
@@ -88,7 +88,7 @@ class Dispatch(Protocol):
     def close(self) -> None: ...
 
 
-class Trip:
+class RoutedRequest:
     def __init__(
         self,
         request: web.Request,
@@ -100,9 +100,9 @@ class Trip:
         self.body, self.counters = body, counters
         self._path, self._http, self._candidates = request.path, http, candidates
         self._headers = {ID_HEADER: logs.request_id.get()}
-        self.reply = Reply(request, self._headers)
+        self.reply = ClientReply(request, self._headers)
         self.hashes = prefix_hashes(body)
-        self.attempts = Attempts()
+        self.retries = Retries()
         self.fingerprint = ""  # of the last decode pod that answered
 
     def allowed(self) -> list[Pod]:
@@ -110,7 +110,7 @@ class Trip:
             pods = [p for p in self._candidates(None) if p.identity.fingerprint == self.fingerprint]
         else:
             pods = self._candidates(self.body.get("model"))
-        return self.attempts.allowed(pods, time.monotonic())
+        return self.retries.allowed(pods, time.monotonic())
 
     @asynccontextmanager
     async def post(

@@ -4,17 +4,17 @@ import math
 
 from pdserve_runtime.router.legs import BusyError, LegError, LostError, UnfitError
 from pdserve_runtime.router.pods import Pod, able_decodes
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.errors import HttpError
 
 MAX_LOSSES = 3  # the request itself may be what brings its pods down
 WAIT_SECONDS = 20  # for a decode pod to take over: time for a small engine to restart
 REST_SECONDS = 0.5  # before a pod is tried again, by when its status shows if it is down
 
 
-class Attempts:
+class Retries:
     def __init__(self) -> None:
         self.deadline: float | None = None  # of the wait for a decode pod, once one has failed
-        self._last_loss: ApiError | None = None
+        self._last_loss: HttpError | None = None
         self._again_at: dict[Pod, float] = {}
         self._losses = 0
 
@@ -45,9 +45,9 @@ class Attempts:
             return untried
         return [pod for pod in pods if self._again_at.get(pod, now) <= now]
 
-    def why_no_route(self, allowed: list[Pod]) -> ApiError:
+    def why_no_route(self, allowed: list[Pod]) -> HttpError:
         lacking = "prefill" if any(pod.role == "decode" for pod in allowed) else "decode"
-        return self._last_loss or ApiError(503, f"no {lacking} pod is ready")
+        return self._last_loss or HttpError(503, f"no {lacking} pod is ready")
 
     def _count(self, failure: LegError) -> None:
         if isinstance(failure, BusyError | LostError):

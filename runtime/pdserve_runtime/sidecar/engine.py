@@ -19,9 +19,9 @@ from pdserve_runtime.sidecar.proxy import forward
 from pdserve_runtime.sidecar.run import LOOK_SECONDS, Run
 from pdserve_runtime.sidecar.state import SidecarState
 from pdserve_runtime.web.bodies import default_budget
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.errors import HttpError
 
-_NOT_MENDED_BY_A_RESTART = ("QuantizationOverridden", "UserMismatch")
+_PERMANENT_FAILURES = ("QuantizationOverridden", "UserMismatch")
 
 
 class Sidecar:
@@ -88,7 +88,7 @@ class Sidecar:
             message = f"{cause.message}; the last error logged is {self._logs.last_error}"
             cause = Failure(reason=cause.reason, message=message)
         self.state.run_failed(cause)
-        if cause.reason not in _NOT_MENDED_BY_A_RESTART:
+        if cause.reason not in _PERMANENT_FAILURES:
             self.state.alive = False  # for the kubelet, should the signal not end it
             server.kill()
 
@@ -97,7 +97,7 @@ class Sidecar:
 
     async def _drain(self, request: web.Request) -> web.Response:
         if request.remote != "127.0.0.1":
-            raise ApiError(403, "only the pod's own preStop hook may drain it")
+            raise HttpError(403, "only the pod's own preStop hook may drain it")
         self.state.drain()
         await finish_work(self.state, self._config.drain_timeout_seconds)
         return web.Response(text=f"{self.state.outstanding} left\n")

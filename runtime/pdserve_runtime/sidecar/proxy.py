@@ -10,10 +10,10 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from pdserve_runtime.contract.fastdeploy import DISPATCH_FIELD
 from pdserve_runtime.sidecar.state import SidecarState
 from pdserve_runtime.web.bodies import json_body, raw_body
-from pdserve_runtime.web.errors import ApiError, check_incarnation, not_ready
+from pdserve_runtime.web.errors import HttpError, check_incarnation, not_ready
+from pdserve_runtime.web.handoff import PAIR_FIELD
 from pdserve_runtime.web.sse import EVENT_STREAM, EVENT_STREAM_HEADERS
 
 _CLIENTS_FAULT = ("invalid_request_error", "invalid_request")  # of chat, and of completions
@@ -26,8 +26,8 @@ async def forward(
     check_incarnation(request, state.incarnation)
     if state.phase != "Ready":
         raise not_ready()
-    if not json_body(request).get(DISPATCH_FIELD):
-        raise ApiError(400, "a FastDeploy pod cannot serve alone; send this to the router")
+    if not json_body(request).get(PAIR_FIELD):
+        raise HttpError(400, "a FastDeploy pod cannot serve alone; send this to the router")
     data = aiohttp.BytesPayload(raw_body(request), content_type="application/json")
     url = f"http://127.0.0.1:{port}{request.path}"
     try:
@@ -39,7 +39,7 @@ async def forward(
         raise not_ready("FastDeploy has stopped listening") from error
     except (aiohttp.ClientError, TimeoutError) as error:
         message = f"the connection to FastDeploy failed ({type(error).__name__})"
-        raise ApiError(502, message) from error
+        raise HttpError(502, message) from error
 
 
 async def _stream(request: web.Request, answer: aiohttp.ClientResponse) -> web.StreamResponse:

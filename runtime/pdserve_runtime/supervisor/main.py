@@ -12,22 +12,22 @@ from pdserve_runtime.errors import FatalError
 from pdserve_runtime.pod.drain import drain_on_sigterm
 from pdserve_runtime.pod.metrics import read_metrics
 from pdserve_runtime.pod.probes import probe_routes
-from pdserve_runtime.pod.state import Engine
+from pdserve_runtime.pod.state import PodEngine
 from pdserve_runtime.process import logs
 from pdserve_runtime.process.lifecycle import read_config, run_and_exit
 from pdserve_runtime.web.metrics import metrics_route, new_registry
 from pdserve_runtime.web.service import listen
 
 
-def engine_of(config: PodConfig, registry: CollectorRegistry) -> Engine:
+def engine_of(config: PodConfig, registry: CollectorRegistry) -> PodEngine:
     """Imported late, since a sidecar has no use for the tokenizer or numpy."""
     if not ENGINES[config.engine].embedded:
         from pdserve_runtime.sidecar.engine import Sidecar
 
         return Sidecar(config)
-    from pdserve_runtime.builtin.supervision.pod import Pod
+    from pdserve_runtime.builtin.supervision.pod import BuiltinPod
 
-    return Pod(config, parse_options(sys.argv[1:]), registry)
+    return BuiltinPod(config, parse_options(sys.argv[1:]), registry)
 
 
 async def supervise() -> None:

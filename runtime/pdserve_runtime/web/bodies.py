@@ -11,11 +11,11 @@ from aiohttp.typedefs import Handler, Middleware
 from msgspec import Meta
 
 from pdserve_runtime.process.host import container_memory_limit
-from pdserve_runtime.web.errors import ApiError, overloaded
+from pdserve_runtime.web.errors import HttpError, overloaded
 
 Count = Annotated[int, Meta(ge=0, le=1 << 31)]
 
-MAX_BYTES = 16 << 20
+MAX_BODY_BYTES = 16 << 20
 MAX_DEPTH = 64
 MAX_PARTS = 1 << 16  # strings, lists and objects together
 MAX_VALUES = (1 << 20) + MAX_PARTS  # room for a million token ids
@@ -40,7 +40,7 @@ def json_body(request: web.Request) -> dict[str, Any]:
     try:
         return msgspec.json.decode(raw_body(request), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError(400, f"the body must be a JSON object: {error}") from error
+        raise HttpError(400, f"the body must be a JSON object: {error}") from error
 
 
 def read_bodies(budget: int, seconds: float) -> Middleware:
@@ -79,15 +79,15 @@ def count_values(body: bytes | bytearray) -> int:
     strings = marks.count(b'"') // 2
     too_many = f"the body has over {MAX_PARTS} strings, lists and objects"
     if strings > MAX_PARTS:
-        raise ApiError(413, too_many)
+        raise HttpError(413, too_many)
     outside = b"".join(marks.split(b'"')[::2])
     brackets = outside.replace(b",", b"")
     if strings + len(brackets) // 2 > MAX_PARTS:
-        raise ApiError(413, too_many)
+        raise HttpError(413, too_many)
     if max(accumulate(map(_DEPTH_STEP.__getitem__, brackets)), default=0) > MAX_DEPTH:
-        raise ApiError(400, f"the body is nested over {MAX_DEPTH} deep")
+        raise HttpError(400, f"the body is nested over {MAX_DEPTH} deep")
     if (values := len(outside) - len(brackets) // 2) > MAX_VALUES:
-        raise ApiError(413, f"the body has over {MAX_VALUES} values")
+        raise HttpError(413, f"the body has over {MAX_VALUES} values")
     return values
 
 
@@ -96,14 +96,14 @@ async def _receive(request: web.Request, hold: Callable[[int], None], seconds: f
     size = request.content_length or 0
     try:
         async with asyncio.timeout(seconds):
-            while size <= MAX_BYTES:
+            while size <= MAX_BODY_BYTES:
                 hold(_COPIES * len(body))  # not the declared size, which costs a client nothing
                 if not (data := await request.content.readany()):
                     return body
                 body += data
                 size = max(size, len(body))
     except TimeoutError:
-        raise ApiError(408, f"the body did not arrive in {seconds:g} s") from None
+        raise HttpError(408, f"the body did not arrive in {seconds:g} s") from None
     except web.RequestPayloadError:
-        raise ApiError(400, "the body does not match its Content- or Transfer-Encoding") from None
-    raise ApiError(413, f"the body is over {MAX_BYTES >> 20} MiB")
+        raise HttpError(400, "the body does not match its Content- or Transfer-Encoding") from None
+    raise HttpError(413, f"the body is over {MAX_BODY_BYTES >> 20} MiB")

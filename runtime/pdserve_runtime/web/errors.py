@@ -5,12 +5,12 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-CODES = _DRAINING, _NOT_READY, _WRONG_POD = "draining", "not_ready", "wrong_pod"
+REFUSAL_CODES = _DRAINING, _NOT_READY, _WRONG_POD = "draining", "not_ready", "wrong_pod"
 # Optional. Names the pod that a request is meant for, since an address can pass to another.
 INCARNATION_HEADER = "X-Pdserve-Incarnation"
 
 
-class ApiError(Exception):
+class HttpError(Exception):
     def __init__(
         self,
         status: int,
@@ -37,28 +37,28 @@ class ApiError(Exception):
         return web.json_response(self.body(), status=self.status, headers=headers)
 
 
-def overloaded(cause: str) -> ApiError:
-    return ApiError(429, f"{cause}; try again shortly", code="overloaded")
+def overloaded(cause: str) -> HttpError:
+    return HttpError(429, f"{cause}; try again shortly", code="overloaded")
 
 
 @web.middleware
 async def openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except ApiError as error:
+    except HttpError as error:
         return error.response()
     except web.HTTPClientError as error:
-        return ApiError(error.status, f"{request.method} {request.path}: {error.text}").response()
+        return HttpError(error.status, f"{request.method} {request.path}: {error.text}").response()
 
 
-def draining() -> ApiError:
-    return ApiError(503, "this pod is draining", code=_DRAINING)
+def draining() -> HttpError:
+    return HttpError(503, "this pod is draining", code=_DRAINING)
 
 
-def not_ready(cause: str = "this pod is not ready; see its /status") -> ApiError:
-    return ApiError(503, cause, code=_NOT_READY)
+def not_ready(cause: str = "this pod is not ready; see its /status") -> HttpError:
+    return HttpError(503, cause, code=_NOT_READY)
 
 
 def check_incarnation(request: web.Request, ours: str) -> None:
     if request.headers.get(INCARNATION_HEADER, ours) != ours:
-        raise ApiError(503, "another pod has this address now", code=_WRONG_POD)
+        raise HttpError(503, "another pod has this address now", code=_WRONG_POD)

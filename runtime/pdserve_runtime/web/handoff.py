@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-FIELD = "kv_transfer_params"
+TRANSFER_FIELD = "kv_transfer_params"
 LEASES_ROUTE = "/leases"
+PAIR_FIELD = "disaggregate_info"
 
 
 class TransferParams(msgspec.Struct):

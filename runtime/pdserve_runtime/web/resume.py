@@ -16,9 +16,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from pdserve_runtime.web.bodies import Count
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.errors import HttpError
 
-FIELD = "pdserve_resume"
+RESUME_FIELD = "pdserve_resume"
 NOTES_HEADER = "X-Pdserve-Notes"
 ORIGIN_HEADER = "X-Pdserve-Origin"
 END_NOTE = b":end"
@@ -67,10 +67,10 @@ def note(index: int, tokens: list[int], *, finished: bool) -> bytes:
 
 
 def read_resume(body: dict[str, Any]) -> tuple[Origin, dict[int, Sent]] | None:
-    if body.get(FIELD) is None:
+    if body.get(RESUME_FIELD) is None:
         return None
     try:
-        given = msgspec.convert(body[FIELD], Resume, str_keys=True)
+        given = msgspec.convert(body[RESUME_FIELD], Resume, str_keys=True)
         return msgspec.json.decode(given.origin, type=Origin), given.sent
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError(400, f"{FIELD}: {error}", param=FIELD) from error
+        raise HttpError(400, f"{RESUME_FIELD}: {error}", param=RESUME_FIELD) from error

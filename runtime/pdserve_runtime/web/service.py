@@ -14,7 +14,7 @@ from aiohttp.typedefs import Handler
 from pdserve_runtime.contract import Listener
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.web.bodies import read_bodies
-from pdserve_runtime.web.errors import ApiError, openai_errors
+from pdserve_runtime.web.errors import HttpError, openai_errors
 from pdserve_runtime.web.tracing import trace
 
 
@@ -65,10 +65,10 @@ def models_route(names: Callable[[], list[str]]) -> web.RouteDef:
     return web.get("/v1/models", models)
 
 
-def unknown_model(name: object, served: list[str]) -> ApiError:
+def unknown_model(name: object, served: list[str]) -> HttpError:
     others = " or ".join(map(repr, served))
     message = f"the model {str(name)[:200]!r} is not served here; {others} is"
-    return ApiError(404, message, param="model", code="model_not_found")
+    return HttpError(404, message, param="model", code="model_not_found")
 
 
 class IdleConnections:

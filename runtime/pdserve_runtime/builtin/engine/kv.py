@@ -14,7 +14,7 @@ FP8_MAX = 448.0
 _SMALLEST_SCALE = 1e-12  # for a row of zeros
 
 
-class Store:
+class CacheRows:
     """One layer's keys or values, as one row for each block, head and position."""
 
     def __init__(self, arena: Arena, values: CacheTensor, scales: CacheTensor | None) -> None:
@@ -45,20 +45,20 @@ class Store:
 
 @dataclass(frozen=True)
 class LayerCache:
-    keys: Store
-    values: Store
+    keys: CacheRows
+    values: CacheRows
 
 
 def view_layers(arena: Arena, layout: Layout) -> list[LayerCache]:
     """Main layers, then MTP layers, as the layout lists them."""
     scales = {(t.layer, t.part): t for t in layout.tensors if t.kind == "scale"}
-    stores = {
-        (t.layer, t.part): Store(arena, t, scales.get((t.layer, t.part)))
+    parts = {
+        (t.layer, t.part): CacheRows(arena, t, scales.get((t.layer, t.part)))
         for t in layout.tensors
         if t.kind != "scale"
     }
-    layers = sorted({layer for layer, _ in stores})
-    return [LayerCache(stores[layer, "key"], stores[layer, "value"]) for layer in layers]
+    layers = sorted({layer for layer, _ in parts})
+    return [LayerCache(parts[layer, "key"], parts[layer, "value"]) for layer in layers]
 
 
 def _rows(arena: Arena, tensor: CacheTensor) -> Tensor:

@@ -12,7 +12,7 @@ from paddle import Tensor, _C_ops
 from pdserve_runtime.builtin.engine.linear import Linear
 from pdserve_runtime.builtin.engine.tensors import cast, to_device
 from pdserve_runtime.checkpoint.model import WEIGHT_DTYPES, Model
-from pdserve_runtime.process.progress import Report, throttled
+from pdserve_runtime.process.progress import OnProgress, throttled
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 Weights = Mapping[str, Tensor]
@@ -21,7 +21,7 @@ Weights = Mapping[str, Tensor]
 class StoredWeights(Mapping[str, Tensor]):
     """Reads one tensor at a time, so that loading needs little more than the weights."""
 
-    def __init__(self, model: Model, dtype: paddle.dtype, report: Report | None = None) -> None:
+    def __init__(self, model: Model, dtype: paddle.dtype, report: OnProgress | None = None) -> None:
         self._stored, self._dtype = model.weights, dtype
         self._report = report and throttled(report)
         self._unread = {name: stored.nbytes for name, stored in model.weights.items()}

@@ -7,7 +7,7 @@ from collections import Counter
 import paddle
 
 from pdserve_runtime.builtin.engine.blocks import BlockPool
-from pdserve_runtime.builtin.engine.messages import Abort, Output, Report, Submit, ToEngine
+from pdserve_runtime.builtin.engine.messages import Abort, Output, StepReport, Submit, ToEngine
 from pdserve_runtime.builtin.engine.runner import Result, Runner
 from pdserve_runtime.builtin.engine.scheduler import Limits, Scheduler
 from pdserve_runtime.builtin.engine.sequence import Sequence
@@ -139,7 +139,7 @@ class Engine:
             self._counted.pop("blocks_pulled", 0) * self._layout.block_bytes
         )
         leased = len({block for blocks in self._leases.values() for block in blocks})
-        report = Report(
+        report = StepReport(
             outputs=self._outputs,
             counted=+self._counted,
             free_blocks=self._pool.free,

@@ -6,7 +6,7 @@ import msgspec
 
 from pdserve_runtime.builtin.launch import Ping, Stage
 from pdserve_runtime.cache.messages import DeclineLease, Ticket
-from pdserve_runtime.process.channel import Message
+from pdserve_runtime.process.channel import TaggedMessage
 
 FinishReason = Literal["stop", "length"]
 
@@ -27,7 +27,7 @@ class Sampling(msgspec.Struct, frozen=True):
     logprobs: int | None = None  # how many alternatives to report
 
 
-class Submit(Message, frozen=True):
+class Submit(TaggedMessage, frozen=True):
     id: int
     prompt: list[int]
     sampling: Sampling
@@ -37,7 +37,7 @@ class Submit(Message, frozen=True):
     trace: str = ""  # the id that the logs know the request by
 
 
-class Abort(Message, frozen=True):
+class Abort(TaggedMessage, frozen=True):
     id: int
 
 
@@ -56,11 +56,11 @@ class Output(msgspec.Struct, frozen=True):
     ticket: Ticket | None = None
 
 
-class Warm(Message, frozen=True):
+class Warm(TaggedMessage, frozen=True):
     """Every tensor is attached, and the largest step has run."""
 
 
-class Report(Message, frozen=True):
+class StepReport(TaggedMessage, frozen=True):
     outputs: list[Output]
     counted: dict[str, int]  # what to add to the pod's counters
     free_blocks: int
@@ -71,4 +71,4 @@ class Report(Message, frozen=True):
 
 
 ToEngine = Submit | Abort | DeclineLease | Ping
-FromEngine = Stage | Warm | Report
+FromEngine = Stage | Warm | StepReport

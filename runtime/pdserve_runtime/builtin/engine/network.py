@@ -24,7 +24,7 @@ from pdserve_runtime.cache.layout import Layout
 from pdserve_runtime.checkpoint.architecture import Architecture
 from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.checkpoint.shapes import MTP_PREFIX
-from pdserve_runtime.process.progress import Report
+from pdserve_runtime.process.progress import OnProgress
 
 
 class MtpHead:
@@ -44,7 +44,7 @@ class MtpHead:
 
 
 class Network:
-    def __init__(self, model: Model, dtype: paddle.dtype, report: Report | None = None) -> None:
+    def __init__(self, model: Model, dtype: paddle.dtype, report: OnProgress | None = None) -> None:
         self._model = shape = model.architecture
         self._dtype = dtype
         weights = StoredWeights(model, dtype, report)

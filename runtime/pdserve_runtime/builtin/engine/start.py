@@ -20,7 +20,7 @@ from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.contract import Device, PodConfig
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.process.channel import Channel
-from pdserve_runtime.process.progress import Report
+from pdserve_runtime.process.progress import OnProgress
 
 
 def serve(launch: Launch, sock: socket.socket) -> None:
@@ -52,7 +52,7 @@ def serve(launch: Launch, sock: socket.socket) -> None:
     Engine(runner, limits, cache, supervisor).run()
 
 
-def load_network(model: Model, device: Device, report: Report | None = None) -> Network:
+def load_network(model: Model, device: Device, report: OnProgress | None = None) -> Network:
     if device == "gpu" and not paddle.is_compiled_with_cuda():
         raise FatalError(
             "NoCudaDevice", "the pod has a GPU, but its Paddle is a CPU build; use the GPU image"

@@ -20,7 +20,7 @@ from pdserve_runtime.builtin.server.streaming import stream
 from pdserve_runtime.builtin.server.timings import Timings
 from pdserve_runtime.web import resume
 from pdserve_runtime.web.bodies import json_body
-from pdserve_runtime.web.errors import ApiError, check_incarnation, not_ready
+from pdserve_runtime.web.errors import HttpError, check_incarnation, not_ready
 from pdserve_runtime.web.handoff import LEASES_ROUTE
 from pdserve_runtime.web.service import models_route, unknown_model
 
@@ -71,10 +71,10 @@ class Api:
             return resume_job(job, *begun, served) if begun else job
 
         # A 429 leaves the lease alone, since the router may take it to another pod.
-        with self._admission.place(promised=resume.FIELD in body) as resize:
+        with self._admission.place(promised=resume.RESUME_FIELD in body) as resize:
             try:
                 job = await asyncio.get_running_loop().run_in_executor(self._tokenizing, prepare)
-            except (ApiError, asyncio.CancelledError):
+            except (HttpError, asyncio.CancelledError):
                 if handoff.ticket:
                     link.decline(handoff.ticket)
                 raise

@@ -9,7 +9,7 @@ from pdserve_runtime.builtin.engine.messages import Abort, Output, Sampling, Sub
 from pdserve_runtime.builtin.server.handoff import Handoff
 from pdserve_runtime.cache.messages import DeclineLease, Ticket
 from pdserve_runtime.process import logs
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.errors import HttpError
 
 _REMEMBERED_NAMES = 4096  # a lease older than all of these is left to expire
 
@@ -41,9 +41,9 @@ class EngineLink:
             while not finished:
                 output = await queue.get()
                 if output is None:
-                    raise ApiError(503, "the engine stopped before it finished this request")
+                    raise HttpError(503, "the engine stopped before it finished this request")
                 if output.error:
-                    raise ApiError(500, output.error)
+                    raise HttpError(500, output.error)
                 finished = output.finish is not None
                 yield output
         finally:

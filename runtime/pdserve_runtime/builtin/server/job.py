@@ -13,7 +13,7 @@ from pdserve_runtime.builtin.server.handoff import Handoff
 from pdserve_runtime.builtin.server.requests import MAX_CHOICES, ChatRequest, CompletionRequest
 from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
 from pdserve_runtime.web import resume
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.errors import HttpError
 from pdserve_runtime.web.resume import Origin, Sent
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -48,7 +48,7 @@ def make_job(request: AnyRequest, handoff: Handoff, served: Served, model: str) 
         request = msgspec.structs.replace(request, n=1, min_tokens=0)
         prompts = prompts[:1]
     if len(prompts) * request.n > MAX_CHOICES:
-        raise ApiError(400, f"prompts times n must be at most {MAX_CHOICES}", param="n")
+        raise HttpError(400, f"prompts times n must be at most {MAX_CHOICES}", param="n")
     _check_tokens("stop_token_ids", request.stop_token_ids, served)
     _check_tokens("logit_bias", list(request.logit_bias), served)
     stops = [request.stop] if isinstance(request.stop, str) else request.stop
@@ -83,7 +83,7 @@ def resume_job(job: Job, origin: Origin, sent: dict[int, Sent], served: Served) 
     if not job.request.stream or job.handoff.wants_lease or not job.unfinished:
         raise _cannot_resume("it is not an unfinished stream")
     for index, choice in enumerate(job.sent):
-        _check_tokens(resume.FIELD, choice.tokens, served)
+        _check_tokens(resume.RESUME_FIELD, choice.tokens, served)
         rules = prompts[index // job.request.n][1]
         ended = len(choice.tokens) >= rules.max_tokens or {*choice.tokens} & {*rules.stop_tokens}
         if ended and not choice.finished:
@@ -91,8 +91,8 @@ def resume_job(job: Job, origin: Origin, sent: dict[int, Sent], served: Served) 
     return job
 
 
-def _cannot_resume(reason: str) -> ApiError:
-    return ApiError(409, f"cannot carry the answer on: {reason}", code="cannot_resume")
+def _cannot_resume(reason: str) -> HttpError:
+    return HttpError(409, f"cannot carry the answer on: {reason}", code="cannot_resume")
 
 
 def _tokenize(request: AnyRequest, served: Served) -> list[list[int]]:
@@ -112,7 +112,7 @@ def _tokenize(request: AnyRequest, served: Served) -> list[list[int]]:
     if len(ids) == len(items):
         return [ids]
     if ids or len(items) > MAX_CHOICES:
-        raise ApiError(
+        raise HttpError(
             400,
             f"prompt must be text, token ids, or a list of at most {MAX_CHOICES} of either",
             param="prompt",
@@ -129,7 +129,7 @@ def _sampling(request: AnyRequest, prompt: list[int], served: Served) -> Samplin
     chat = isinstance(request, ChatRequest)
     field = "messages" if chat else "prompt"
     if not prompt:
-        raise ApiError(400, "the prompt has no tokens", param=field)
+        raise HttpError(400, "the prompt has no tokens", param=field)
     _check_tokens(field, prompt, served)
     room = served.max_length - len(prompt)
     asked = request.max_completion_tokens or request.max_tokens
@@ -141,7 +141,7 @@ def _sampling(request: AnyRequest, prompt: list[int], served: Served) -> Samplin
         room if chat else min(room, max(_COMPLETION_MAX_TOKENS, request.min_tokens))
     )
     if request.min_tokens > max_tokens:
-        raise ApiError(400, f"min_tokens is above the {max_tokens} allowed", param="min_tokens")
+        raise HttpError(400, f"min_tokens is above the {max_tokens} allowed", param="min_tokens")
 
     if isinstance(request, ChatRequest):
         logprobs = request.top_logprobs if request.logprobs else None
@@ -168,9 +168,11 @@ def _sampling(request: AnyRequest, prompt: list[int], served: Served) -> Samplin
 def _check_tokens(field: str, tokens: list[int], served: Served) -> None:
     size = served.tokenizer.vocab_size
     if tokens and max(tokens) >= size:
-        raise ApiError(400, f"token {max(tokens)} is outside the vocabulary of {size}", param=field)
+        raise HttpError(
+            400, f"token {max(tokens)} is outside the vocabulary of {size}", param=field
+        )
 
 
-def _too_long(field: str, served: Served, found: str) -> ApiError:
+def _too_long(field: str, served: Served, found: str) -> HttpError:
     message = f"the maximum context length is {served.max_length} tokens, but {found}"
-    return ApiError(400, message, param=field, code="context_length_exceeded")
+    return HttpError(400, message, param=field, code="context_length_exceeded")

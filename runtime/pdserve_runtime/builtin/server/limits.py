@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from pdserve_runtime.web.errors import ApiError, overloaded
+from pdserve_runtime.web.errors import HttpError, overloaded
 
 _SMALL_SHARE = 256  # a request that holds under 1/256 of the budget is never the one to blame
 _ADVICE = "stream it and read promptly, or ask for fewer logprobs"
@@ -49,7 +49,7 @@ class Backlog:
             nonlocal mine
             if count > 0 and self._total + count > self._budget:
                 if mine > self._budget // 2:
-                    raise ApiError(400, f"too much of the answer is unsent; {_ADVICE}")
+                    raise HttpError(400, f"too much of the answer is unsent; {_ADVICE}")
                 if mine > self._budget // _SMALL_SHARE:
                     raise overloaded(f"this pod holds too many unsent answers; {_ADVICE}")
             mine += count

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from pdserve_runtime.web.bodies import Count
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.errors import HttpError
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
@@ -43,7 +43,7 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class Request(Struct, kw_only=True):
+class GenerationRequest(Struct, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
@@ -66,7 +66,7 @@ class Request(Struct, kw_only=True):
     return_token_ids: bool = False
 
 
-class CompletionRequest(Request, kw_only=True):
+class CompletionRequest(GenerationRequest, kw_only=True):
     prompt: str | list[str | Count | list[Count]]
     logprobs: Alternatives | bool = False
     add_special_tokens: bool = True
@@ -97,7 +97,7 @@ class ChatMessage(Struct):
         return message | ({"name": self.name} if self.name else {})
 
 
-class ChatRequest(Request, kw_only=True):
+class ChatRequest(GenerationRequest, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -105,7 +105,7 @@ class ChatRequest(Request, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-Kind = TypeVar("Kind", bound=Request)
+Kind = TypeVar("Kind", bound=GenerationRequest)
 
 
 def parse_request(body: dict[str, Any], kind: type[Kind]) -> Kind:
@@ -120,10 +120,10 @@ def parse_request(body: dict[str, Any], kind: type[Kind]) -> Kind:
         return msgspec.convert(given, kind, str_keys=True)
     except msgspec.ValidationError as error:
         named = re.search(r"`\$\.(\w+)|field `(\w+)`", str(error))
-        raise ApiError(400, str(error), param=named[1] or named[2] if named else None) from error
+        raise HttpError(400, str(error), param=named[1] or named[2] if named else None) from error
 
 
-def _lacking(field: str, feature: str) -> ApiError:
-    return ApiError(
+def _lacking(field: str, feature: str) -> HttpError:
+    return HttpError(
         400, f"{field}: this server does not support {feature}", param=field, code="unsupported"
     )

@@ -13,7 +13,7 @@ from pdserve_runtime.builtin.server.job import Job
 from pdserve_runtime.builtin.server.requests import ChatRequest
 from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
 from pdserve_runtime.cache.messages import Ticket
-from pdserve_runtime.web.handoff import FIELD
+from pdserve_runtime.web.handoff import TRANSFER_FIELD
 
 Json = dict[str, Any]
 
@@ -50,13 +50,13 @@ class Answer:
             "usage": self._usage(),
         }
         if self._job.handoff.wants_lease:
-            body[FIELD] = self._ticket and handoff.transfer_params(self._ticket)
+            body[TRANSFER_FIELD] = self._ticket and handoff.transfer_params(self._ticket)
         return body
 
     def chunk(self, delta: Delta) -> Json:
         body = self._head | {"object": self._chunk_kind, "choices": [self._choice(delta, "delta")]}
         if delta.ticket:
-            body[FIELD] = handoff.transfer_params(delta.ticket)
+            body[TRANSFER_FIELD] = handoff.transfer_params(delta.ticket)
         return body
 
     def usage_chunk(self) -> Json:

@@ -9,7 +9,7 @@ from pdserve_runtime.builtin.server.choices import Delta
 from pdserve_runtime.builtin.server.job import Job
 from pdserve_runtime.builtin.server.responses import Answer
 from pdserve_runtime.web import resume
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.errors import HttpError
 from pdserve_runtime.web.sse import END_OF_STREAM, EVENT_STREAM_HEADERS, event
 
 
@@ -33,7 +33,7 @@ async def stream(
                 note = resume.note(delta.index, tokens, finished=delta.finish is not None)
                 await response.write(noted(note, event(answer.chunk(delta))))
                 delta = await anext(deltas)
-        except ApiError as error:
+        except HttpError as error:
             await response.write_eof(noted(resume.ERROR_NOTE, event(error.body()), END_OF_STREAM))
         else:
             last = [event(answer.chunk(delta))]

@@ -6,13 +6,13 @@ from contextlib import aclosing
 from prometheus_client import CollectorRegistry, Histogram
 
 from pdserve_runtime.builtin.server.choices import Delta
-from pdserve_runtime.web.metrics import SECONDS
+from pdserve_runtime.web.metrics import BUCKETS
 
 
 class Timings:
     def __init__(self, registry: CollectorRegistry, model: str) -> None:
         def histogram(name: str, meaning: str) -> Histogram:
-            family = Histogram(name, meaning, ["model_name"], registry=registry, buckets=SECONDS)
+            family = Histogram(name, meaning, ["model_name"], registry=registry, buckets=BUCKETS)
             return family.labels(model)
 
         self._first = histogram("vllm:time_to_first_token_seconds", "From arrival at this pod.")

@@ -14,8 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer, decoders
 
 from pdserve_runtime.checkpoint.files import invalid, read_json
-from pdserve_runtime.web.bodies import MAX_BYTES
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.bodies import MAX_BODY_BYTES
+from pdserve_runtime.web.errors import HttpError
 
 _SLICE_CHARS = 1 << 15
 _TOKENS_ADDED_BY_A_CUT = 32  # at most
@@ -78,16 +78,16 @@ class ModelTokenizer:
 
     def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self._template is None:
-            raise ApiError(400, "this model has no chat template; use /v1/completions")
+            raise HttpError(400, "this model has no chat template; use /v1/completions")
         text = io.StringIO()
         try:
             # In pieces, since a template may repeat a client's variable for each message.
             given = variables | self._named_tokens | {"messages": messages}
             for piece in self._template.generate(given):
-                if text.tell() + text.write(piece) > MAX_BYTES:
-                    raise ValueError(f"the prompt would have over {MAX_BYTES} characters")
+                if text.tell() + text.write(piece) > MAX_BODY_BYTES:
+                    raise ValueError(f"the prompt would have over {MAX_BODY_BYTES} characters")
         except Exception as error:  # a template can fail in any way that Python can
-            raise ApiError(400, f"the chat template refused: {error}", param="messages") from error
+            raise HttpError(400, f"the chat template refused: {error}", param="messages") from error
         return text.getvalue()
 
     def _find_end_tokens(self, folder: Path) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ from pdserve_runtime.contract import (
     CanaryResult,
 )
 from pdserve_runtime.web.bodies import raw_body
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.errors import HttpError
 
 
 class CanaryLink:
@@ -41,7 +41,7 @@ class CanaryLink:
     async def _offer(self, _: web.Request) -> web.Response:
         answer = await self._ask(None)
         if answer.ticket is None:
-            raise ApiError(503, str(answer.error))
+            raise HttpError(503, str(answer.error))
         offer = CanaryOffer(**msgspec.structs.asdict(answer.ticket))
         return web.json_response(text=offer.model_dump_json())
 
@@ -49,14 +49,14 @@ class CanaryLink:
         try:
             offer = CanaryOffer.model_validate_json(raw_body(request))
         except ValidationError as error:
-            raise ApiError(400, f"the body must be what {CANARY_OFFER_ROUTE} gave") from error
+            raise HttpError(400, f"the body must be what {CANARY_OFFER_ROUTE} gave") from error
         answer = await self._ask(Ticket(**dict(offer)))
         result = CanaryResult(incarnation=self._incarnation, error=answer.error)
         return web.json_response(text=result.model_dump_json())
 
     async def _ask(self, ticket: Ticket | None) -> CanaryMoved:
         if self._send is None:
-            raise ApiError(503, "the cache is not ready")
+            raise HttpError(503, "the cache is not ready")
         order = MoveCanary(next(self._ids), ticket)
         answer: asyncio.Future[CanaryMoved] = asyncio.Future()
         self._waiting[order.id] = answer

@@ -9,7 +9,7 @@ from typing import NoReturn
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
-from pdserve_runtime.builtin.engine.messages import FromEngine, Report, Warm
+from pdserve_runtime.builtin.engine.messages import FromEngine, StepReport, Warm
 from pdserve_runtime.builtin.launch import Launch, Stage
 from pdserve_runtime.builtin.options import Options
 from pdserve_runtime.builtin.server.api import Api
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 _FromOwner = Stage | Manifest | CanaryMoved
 
 
-class Pod:
+class BuiltinPod:
     body_budget = 128 << 20  # part of the reserve that the cache leaves free
 
     def __init__(self, config: PodConfig, options: Options, registry: CollectorRegistry) -> None:
@@ -131,7 +131,7 @@ class Pod:
                         warmed = True
                         self._api.open(served, link)
                         self.state.engine_warm()
-                    case Report():
+                    case StepReport():
                         self.state.counters.update(message.counted)
                         self.state.blocks_changed(
                             free=message.free_blocks, leased=message.leased_blocks

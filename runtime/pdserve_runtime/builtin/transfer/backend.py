@@ -12,7 +12,7 @@ class Backend(Protocol):
     name: str
     transport: str  # for /status
 
-    def admit(self, lease: Lease) -> wire.Reply:
+    def admit(self, lease: Lease) -> wire.PeerReply:
         """The answer to an `Open` that has passed every check."""
 
     def read(self, span: wire.Span, lease: Lease) -> wire.Frames:

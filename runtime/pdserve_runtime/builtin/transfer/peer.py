@@ -12,11 +12,11 @@ from pdserve_runtime.builtin.transfer import wire
 from pdserve_runtime.cache.messages import Ticket
 
 Context: TypeAlias = "zmq.Context[zmq.Socket[bytes]]"
-Expected = TypeVar("Expected", bound=wire.Reply)
+Expected = TypeVar("Expected", bound=wire.PeerReply)
 
 _TICK_MS = 50
 _QUEUED_REPLIES = 16
-_decoder = msgspec.msgpack.Decoder(wire.Reply)
+_decoder = msgspec.msgpack.Decoder(wire.PeerReply)
 
 
 class PullError(Exception):
@@ -63,10 +63,10 @@ class Peer(Connection):
     def answered(self) -> bool:
         return bool(self.socket.poll(0))
 
-    def send(self, request: wire.Request) -> None:
+    def send(self, request: wire.PeerRequest) -> None:
         self.socket.send(msgspec.msgpack.encode(request))
 
-    def ask(self, request: wire.Request, expected: type[Expected]) -> Expected:
+    def ask(self, request: wire.PeerRequest, expected: type[Expected]) -> Expected:
         self.send(request)
         return self.receive(expected)[0]
 

@@ -27,7 +27,7 @@ class Source:
         self.leases = leases
         self._backend = backend
         self._incarnation, self._fingerprint = incarnation, fingerprint
-        self._decoder = msgspec.msgpack.Decoder(wire.Request)
+        self._decoder = msgspec.msgpack.Decoder(wire.PeerRequest)
         self._stopping = threading.Event()
         self._thread = ThreadPoolExecutor(1, "source")
         self._context = zmq.Context()
@@ -83,7 +83,7 @@ class Source:
             wire.send_frames(self._socket, [peer.bytes, *self.answer(request.bytes)])
 
     def answer(self, data: bytes) -> wire.Frames:
-        reply: wire.Reply = wire.Agreed()
+        reply: wire.PeerReply = wire.Agreed()
         try:
             request = self._decoder.decode(data)
             with self.leases.use(request.lease) as lease:

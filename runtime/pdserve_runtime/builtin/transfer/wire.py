@@ -8,7 +8,7 @@ import zmq
 
 from pdserve_runtime.cache.arena import Bytes
 from pdserve_runtime.cache.layout import CacheTensor, Layout
-from pdserve_runtime.process.channel import Message
+from pdserve_runtime.process.channel import TaggedMessage
 
 # Large enough to hide the cost of a message, small enough to stay in cache between its copies.
 MESSAGE_BYTES = 2 << 20
@@ -41,7 +41,7 @@ class Span(msgspec.Struct, frozen=True, array_like=True):
             start = end
 
 
-class Open(Message, frozen=True):
+class Open(TaggedMessage, frozen=True):
     lease: str
     incarnation: str
     backend: str
@@ -50,26 +50,26 @@ class Open(Message, frozen=True):
     blocks: int
 
 
-class Read(Message, frozen=True):
+class Read(TaggedMessage, frozen=True):
     lease: str
     span: Span
 
 
-class Renew(Message, frozen=True):
+class Renew(TaggedMessage, frozen=True):
     lease: str
 
 
-class Close(Message, frozen=True):
+class Close(TaggedMessage, frozen=True):
     """Ends the lease. Agreement proves that it held throughout."""
 
     lease: str
 
 
-class Agreed(Message, frozen=True):
+class Agreed(TaggedMessage, frozen=True):
     pass
 
 
-class Located(Message, frozen=True):
+class Located(TaggedMessage, frozen=True):
     """Agreement to an `Open` under NIXL, with all that a read of the lease's blocks needs."""
 
     metadata: bytes  # of the owner's NIXL agent
@@ -78,19 +78,19 @@ class Located(Message, frozen=True):
     lease_seconds: Annotated[float, msgspec.Meta(gt=0)]
 
 
-class Pieces(Message, frozen=True):
+class Pieces(TaggedMessage, frozen=True):
     """The payload follows as a second frame."""
 
     span: Span
     checksum: int
 
 
-class Refused(Message, frozen=True):
+class Refused(TaggedMessage, frozen=True):
     reason: str
 
 
-Request = Open | Read | Renew | Close
-Reply = Agreed | Located | Pieces | Refused
+PeerRequest = Open | Read | Renew | Close
+PeerReply = Agreed | Located | Pieces | Refused
 
 
 def largest_message(layout: Layout) -> int:

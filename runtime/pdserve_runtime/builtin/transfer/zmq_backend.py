@@ -24,7 +24,7 @@ class ZmqBackend:
         self._arena, self._layout = arena, layout
         self._largest = wire.largest_message(layout)
 
-    def admit(self, lease: Lease) -> wire.Reply:
+    def admit(self, lease: Lease) -> wire.PeerReply:
         return wire.Agreed()
 
     def read(self, span: wire.Span, lease: Lease) -> wire.Frames:

@@ -10,38 +10,38 @@ import uuid
 from aiohttp import web
 
 from pdserve_runtime.contract import PushAddress
-from pdserve_runtime.contract.fastdeploy import DISPATCH_FIELD
-from pdserve_runtime.router.dispatch.streams import PlainEvents, given_back
+from pdserve_runtime.router.dispatch.streams import PlainEvents, reschedule_error
 from pdserve_runtime.router.legs import Json, LegError, LostError
 from pdserve_runtime.router.pairing import Route
 from pdserve_runtime.router.pods import Pod
-from pdserve_runtime.router.request import Trip
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.router.request import RoutedRequest
+from pdserve_runtime.web.errors import HttpError
+from pdserve_runtime.web.handoff import PAIR_FIELD
 from pdserve_runtime.web.sse import EVENT_STREAM
 
-FIELDS = (DISPATCH_FIELD, "request_id", "metadata")  # the last can set any internal field
+PUSH_FIELDS = (PAIR_FIELD, "request_id", "metadata")  # the last can set any internal field
 
 log = logging.getLogger(__name__)
 
 
-class PushDispatch:
-    def __init__(self, trip: Trip) -> None:
-        self._trip = trip
+class AtOnceDispatch:
+    def __init__(self, routed: RoutedRequest) -> None:
+        self._routed = routed
         self._prefill_failed = False
 
-    def route_in_hand(self) -> None:
+    def reusable_route(self) -> None:
         return None
 
     def close(self) -> None:
         pass
 
     async def attempt(self, route: Route) -> web.StreamResponse | None:
-        trip, pod = self._trip, route.prefill
+        routed, pod = self._routed, route.prefill
         assert pod is not None
         if self._prefill_failed:
             self._prefill_failed = False
-            trip.count("prefill_retries", f"trying prefill pod {pod.address}")
-        body = trip.body | _dispatch_fields(pod, route.decode)
+            routed.count("prefill_retries", f"trying prefill pod {pod.address}")
+        body = routed.body | _dispatch_fields(pod, route.decode)
         log.info("FastDeploy knows it as %s", body["request_id"])
         prefill = asyncio.create_task(self._prefill(pod, pod.incarnation, body))
         decode = asyncio.create_task(self._decode(route.decode, route.decode.incarnation, body))
@@ -49,17 +49,17 @@ class PushDispatch:
             with pod.busy():
                 await asyncio.wait([prefill, decode], return_when=asyncio.FIRST_COMPLETED)
             # Decode's first token proves that the KV arrived, whatever becomes of prefill.
-            if not (decode.done() or trip.reply.begun):
+            if not (decode.done() or routed.reply.begun):
                 try:
                     if refusal := prefill.result():
                         return refusal
                 except LegError as failure:
-                    trip.log(f"lost prefill pod {pod.address}: {failure}")
+                    routed.log(f"lost prefill pod {pod.address}: {failure}")
                     self._prefill_failed = True
                     if failure.error.status == 500:  # its own word, also for a full decode pod
-                        trip.attempts.pair_failed((pod, route.decode), trip.allowed(), failure)
+                        routed.retries.pair_failed((pod, route.decode), routed.allowed(), failure)
                     else:
-                        trip.attempts.prefill_failed(pod, failure)
+                        routed.retries.prefill_failed(pod, failure)
                     return None
             return await decode
         finally:
@@ -69,25 +69,25 @@ class PushDispatch:
 
     async def _prefill(self, pod: Pod, incarnation: str, body: Json) -> web.Response | None:
         """Returns the answer to a bad request."""
-        async with self._trip.post(pod, incarnation, body) as answer:
+        async with self._routed.post(pod, incarnation, body) as answer:
             if answer.status != 200:
-                return await self._trip.reply.whole(answer)
+                return await self._routed.reply.whole(answer)
             data = await answer.read()
         if answer.content_type == EVENT_STREAM:
             events = PlainEvents()
             events.take(data)
             if not events.complete:
                 raise LostError(events.why_incomplete())
-        elif error := given_back(data):
+        elif error := reschedule_error(data):
             raise LostError(error)
         return None
 
     async def _decode(self, pod: Pod, incarnation: str, body: Json) -> web.StreamResponse:
-        reply, events = self._trip.reply, PlainEvents()
+        reply, events = self._routed.reply, PlainEvents()
         try:
-            async with self._trip.post(pod, incarnation, body) as answer:
+            async with self._routed.post(pod, incarnation, body) as answer:
                 streams = answer.content_type == EVENT_STREAM
-                if not streams and (error := given_back(await answer.read())):
+                if not streams and (error := reschedule_error(await answer.read())):
                     raise LostError(error)
                 return await reply.relay(answer, events)
         except LegError as failure:
@@ -95,7 +95,7 @@ class PushDispatch:
                 return await reply.end()
             if reply.begun:
                 message = f"{failure}; a stream of the fastdeploy engine cannot be carried on"
-                raise ApiError(502, message, code="stream_lost") from failure
+                raise HttpError(502, message, code="stream_lost") from failure
             raise
 
 
@@ -107,7 +107,7 @@ def _dispatch_fields(prefill: Pod, decode: Pod) -> Json:
         "model": decode.served_name,
         # New for each attempt, so that what is left of the last cannot be taken for this one.
         "request_id": str(uuid.uuid4()),
-        DISPATCH_FIELD: {
+        PAIR_FIELD: {
             "prefill_ip": source.host,
             "decode_ip": target.host,
             "prefill_connector_port": str(source.connector_port),

@@ -21,19 +21,19 @@ from pdserve_runtime.router.legs import (
 )
 from pdserve_runtime.router.pairing import Route, choose_prefill, choose_route
 from pdserve_runtime.router.pods import Identity, Pod
-from pdserve_runtime.router.request import Trip
+from pdserve_runtime.router.request import RoutedRequest
 from pdserve_runtime.web import resume
-from pdserve_runtime.web.handoff import FIELD, LEASES_ROUTE, TransferParams
+from pdserve_runtime.web.handoff import LEASES_ROUTE, TRANSFER_FIELD, TransferParams
 
 _RELEASE_TIMEOUT = aiohttp.ClientTimeout(10)
 
 
 class _Granted(msgspec.Struct):
-    params: Json | None = msgspec.field(name=FIELD)
+    params: Json | None = msgspec.field(name=TRANSFER_FIELD)
 
 
 @dataclass
-class Lease:
+class LeaseRequest:
     pod: Pod
     identity: Identity
     name: str = field(default_factory=lambda: secrets.token_hex(16))
@@ -44,7 +44,7 @@ class Lease:
             do_remote_decode=True, do_remote_prefill=False, lease_name=self.name
         )
         limits = {"max_tokens": 1, "max_completion_tokens": None, "min_tokens": None}
-        return body | limits | {"stream": False, FIELD: params}
+        return body | limits | {"stream": False, TRANSFER_FIELD: params}
 
     def granted(self, answer: bytes) -> None:
         self.params = msgspec.json.decode(answer, type=_Granted).params
@@ -57,27 +57,27 @@ class Releases:
         self._http = http
         self.pending: set[asyncio.Task[None]] = set()
 
-    def start(self, lease: Lease) -> None:
+    def start(self, lease: LeaseRequest) -> None:
         task = asyncio.create_task(self._release(lease))
         self.pending.add(task)
         task.add_done_callback(self.pending.discard)
 
-    async def _release(self, lease: Lease) -> None:
+    async def _release(self, lease: LeaseRequest) -> None:
         url = f"http://{lease.pod.address}{LEASES_ROUTE}/{lease.name}"
         with suppress(aiohttp.ClientError, TimeoutError):  # then the lease expires
             (await self._http.delete(url, timeout=_RELEASE_TIMEOUT)).release()
 
 
-class PullDispatch:
-    def __init__(self, trip: Trip, releases: Releases, *, hand_off: bool) -> None:
-        self._trip, self._releases, self._hand_off = trip, releases, hand_off
+class InTurnDispatch:
+    def __init__(self, routed: RoutedRequest, releases: Releases, *, hand_off: bool) -> None:
+        self._routed, self._releases, self._hand_off = routed, releases, hand_off
         self._transcript = Transcript()
-        self._lease: Lease | None = None  # until a decode pod has taken it
+        self._lease: LeaseRequest | None = None  # until a decode pod has taken it
 
-    def route_in_hand(self) -> Route | None:
+    def reusable_route(self) -> Route | None:
         if self._lease:
-            peers = [pod for pod in self._trip.allowed() if pod.identity == self._lease.identity]
-            if route := choose_route(peers, self._trip.hashes, hand_off=False):
+            peers = [pod for pod in self._routed.allowed() if pod.identity == self._lease.identity]
+            if route := choose_route(peers, self._routed.hashes, hand_off=False):
                 return route
             self.close()
         return None
@@ -87,7 +87,7 @@ class PullDispatch:
             return await self._attempt(route)
         except LegError as failure:
             if self._transcript.complete:
-                return await self._trip.reply.end()
+                return await self._routed.reply.end()
             if not isinstance(failure, RefusedError):
                 self.close()  # the lease may be spent
             raise
@@ -98,60 +98,60 @@ class PullDispatch:
             self._lease = None
 
     async def _attempt(self, route: Route) -> web.StreamResponse:
-        trip = self._trip
+        routed = self._routed
         # Read now: by the end of a long prefill, another pod may have the address.
         pod, identity, incarnation = route.decode, route.decode.identity, route.decode.incarnation
-        resuming = trip.reply.begun
+        resuming = routed.reply.begun
         extra: Json = {}
         if resuming:
-            trip.body.pop("model", None)  # the same weights may have a new name by now
-            extra[resume.FIELD] = self._transcript.resume()
+            routed.body.pop("model", None)  # the same weights may have a new name by now
+            extra[resume.RESUME_FIELD] = self._transcript.resume()
         if self._hand_off and not self._lease and (bad := await self._prefill(route, identity)):
             return bad
         if self._lease:
-            extra[FIELD] = self._lease.params
+            extra[TRANSFER_FIELD] = self._lease.params
 
-        async with self._post(pod, incarnation, trip.body | extra) as answer:
+        async with self._post(pod, incarnation, routed.body | extra) as answer:
             if answer.status == 200:
-                self._lease, trip.fingerprint = None, identity.fingerprint
+                self._lease, routed.fingerprint = None, identity.fingerprint
             if resuming:
-                trip.count("resumes", f"carried on at {pod.address}")
+                routed.count("resumes", f"carried on at {pod.address}")
             self._transcript.begin_leg(answer.headers.get(resume.ORIGIN_HEADER, ""))
-            return await trip.reply.relay(answer, self._transcript)
+            return await routed.reply.relay(answer, self._transcript)
 
     async def _prefill(self, route: Route, identity: Identity) -> web.StreamResponse | None:
         """Gets a lease if any pod can give one. Returns the answer to a bad request."""
-        trip, pod = self._trip, route.prefill
+        routed, pod = self._routed, route.prefill
         if pod is None:  # not logged, since a deployment may have no prefill pods at all
-            trip.counters["recomputes"] += 1
+            routed.counters["recomputes"] += 1
         while pod:
-            lease = self._lease = Lease(pod, identity)
+            lease = self._lease = LeaseRequest(pod, identity)
             try:
                 with pod.busy():
-                    async with self._post(pod, pod.incarnation, lease.ask(trip.body)) as answer:
+                    async with self._post(pod, pod.incarnation, lease.ask(routed.body)) as answer:
                         if answer.status != 200:
-                            return await trip.reply.whole(answer)
+                            return await routed.reply.whole(answer)
                         lease.granted(await answer.read())
                         return None
             except LegError as failure:
-                trip.log(f"lost prefill pod {pod.address}: {failure}")
+                routed.log(f"lost prefill pod {pod.address}: {failure}")
                 self.close()
-                trip.attempts.prefill_failed(pod, failure)
+                routed.retries.prefill_failed(pod, failure)
                 busy = failure.error if isinstance(failure, BusyError) else None
-            if pod := choose_prefill(trip.allowed(), identity, trip.hashes):
-                trip.count("prefill_retries", f"trying prefill pod {pod.address}")
+            if pod := choose_prefill(routed.allowed(), identity, routed.hashes):
+                routed.count("prefill_retries", f"trying prefill pod {pod.address}")
             elif busy:  # an overload of prompts must not spill onto the pods that stream
                 raise busy
             else:
-                trip.count("recomputes", f"{route.decode.address} computes the prompt itself")
+                routed.count("recomputes", f"{route.decode.address} computes the prompt itself")
         return None
 
     @asynccontextmanager
     async def _post(
         self, pod: Pod, incarnation: str, body: Json
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        async with self._trip.post(pod, incarnation, body, {resume.NOTES_HEADER: "1"}) as answer:
+        async with self._routed.post(pod, incarnation, body, {resume.NOTES_HEADER: "1"}) as answer:
             # Once one pod has taken the request, another's 4xx is not the client's fault.
-            if self._trip.reply.begun and answer.status != 200:
+            if self._routed.reply.begun and answer.status != 200:
                 raise UnfitError(pod_error(answer.status, await answer.read()))
             yield answer

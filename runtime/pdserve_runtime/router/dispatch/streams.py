@@ -3,7 +3,7 @@
 import re
 
 from pdserve_runtime.router.legs import LostError, pod_error
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.errors import HttpError
 from pdserve_runtime.web.resume import END_NOTE, ERROR_NOTE, Resume
 from pdserve_runtime.web.sse import END_OF_STREAM
 
@@ -11,7 +11,7 @@ _CLOSING_NOTES = (END_NOTE, ERROR_NOTE)
 _LINES = 3  # of each event: its note, its data and an empty one
 
 _ERROR = b'data: {"error"'
-_GIVEN_BACK = re.compile(rb'"finish_reason": ?"pd_reschedule"')  # quotes in text are escaped
+_RESCHEDULED = re.compile(rb'"finish_reason": ?"pd_reschedule"')  # quotes in text are escaped
 
 
 class Transcript:
@@ -31,7 +31,7 @@ class Transcript:
             return b""
         lines = events.split(b"\n")
         if len(lines) % _LINES != _LINES - 1 or not events.startswith(b":"):
-            raise LostError(ApiError(502, "a model pod streamed events with no notes"))
+            raise LostError(HttpError(502, "a model pod streamed events with no notes"))
         notes = lines[::_LINES]
         if notes[-1] in _CLOSING_NOTES:
             if notes[-1] == END_NOTE and lines[-1] == END_OF_STREAM.strip():
@@ -44,19 +44,19 @@ class Transcript:
         del lines[::_LINES]
         return b"\n".join(lines) + b"\n\n" if lines else b""
 
-    def why_incomplete(self) -> ApiError:
+    def why_incomplete(self) -> HttpError:
         if self._held.startswith(ERROR_NOTE + b"\n"):
             return pod_error(502, self._held.split(b"\n")[1].removeprefix(b"data: "))
-        return ApiError(502, "a model pod ended its stream early")
+        return HttpError(502, "a model pod ended its stream early")
 
     def resume(self) -> Resume:
         return Resume.from_notes(self._origin, bytes(self._notes))
 
 
-def given_back(answer: bytes) -> ApiError | None:
+def reschedule_error(answer: bytes) -> HttpError | None:
     """FastDeploy reports a failed hand-off as a 200 with a cut text, for its router to retry."""
-    if _GIVEN_BACK.search(answer):
-        return ApiError(500, "FastDeploy gave the request back (pd_reschedule)")
+    if _RESCHEDULED.search(answer):
+        return HttpError(500, "FastDeploy gave the request back (pd_reschedule)")
     return None
 
 
@@ -64,7 +64,7 @@ class PlainEvents:
     def __init__(self) -> None:
         self.complete = False
         self._held = b""
-        self._error: ApiError | None = None
+        self._error: HttpError | None = None
 
     def take(self, data: bytes) -> bytes:
         """Whole events only, up to an error. FastDeploy sends [DONE] after one too."""
@@ -75,12 +75,12 @@ class PlainEvents:
                 break
             if event.startswith(_ERROR):
                 self._error = pod_error(500, event.removeprefix(b"data: "))
-            elif error := given_back(event):
+            elif error := reschedule_error(event):
                 self._error = error
             else:
                 self.complete = event.strip() == END_OF_STREAM.strip()
                 passed.append(event + b"\n\n")
         return b"".join(passed)
 
-    def why_incomplete(self) -> ApiError:
-        return self._error or ApiError(502, "a model pod ended its stream early")
+    def why_incomplete(self) -> HttpError:
+        return self._error or HttpError(502, "a model pod ended its stream early")

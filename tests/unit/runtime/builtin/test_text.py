@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from pdserve_runtime.builtin.server.text import TextStream
 from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
-from pdserve_runtime.web.errors import ApiError
+from pdserve_runtime.web.errors import HttpError
 
 texts = st.text("ab é語🙂", max_size=30)
 
@@ -79,7 +79,7 @@ def test_token_bytes_spell_the_text(tokenizer):
 def test_a_template_that_fails_gives_a_400(tiny_model, tmp_path, template, words):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "chat_template.jinja").write_text(template)
-    with pytest.raises(ApiError, match=words):
+    with pytest.raises(HttpError, match=words):
         ModelTokenizer(folder, 258).render_chat([], {})
 
 

@@ -49,7 +49,7 @@ class NixlBackend:
             self._server.close()
             raise
 
-    def admit(self, lease: Lease) -> wire.Reply:
+    def admit(self, lease: Lease) -> wire.PeerReply:
         seconds = self._options.lease_seconds
         return wire.Located(self._metadata, self._tensors, lease.blocks.tolist(), seconds)
 
