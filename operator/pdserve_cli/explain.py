@@ -39,7 +39,7 @@ class Cost:
 
 def explain(deployment: PDDeployment, gpu_memory: str | None, folder: Path | None) -> Cost:
     spec, source = deployment.spec, deployment.spec.model
-    if spec.engine != "builtin":
+    if not spec.abilities.embedded:
         raise FatalError("UnsupportedModel", f"the {spec.engine} engine sizes its own cache")
     if not (folder or source.is_on_hub or Path(source.name).is_dir()):
         advice = "give --model-folder a folder with its config.json"

@@ -54,7 +54,7 @@ def run(deployment: PDDeployment, port: int) -> None:
 def _programs(deployment: PDDeployment, port: int) -> list[Program]:
     """The model pods, then the router."""
     spec = deployment.spec
-    if spec.engine != "builtin":
+    if not spec.abilities.embedded:
         raise LocalError(f"spec.engine is {spec.engine}, which runs only from its image, in a pod")
     if not spec.decode.replicas:
         raise LocalError("spec.decode.replicas is 0, so nothing could answer")

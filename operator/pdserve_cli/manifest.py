@@ -17,7 +17,7 @@ __all__ = ["ManifestError", "load_deployment", "load_deployments"]
 
 
 def load_deployments(path: Path | str, name: str | None = None) -> list[PDDeployment]:
-    """All of them, or those called `name`. The file may hold other objects too."""
+    """The file's PDDeployments, or only those called `name`. Other objects are ignored."""
     objects = list(_objects(read_documents(Path(path))))
     found = [_validated(obj, path) for obj in objects if _is_meant_as_one(obj)]
     if not found:
@@ -62,10 +62,11 @@ def _validated(obj: Object, path: Path | str) -> PDDeployment:
 
 
 def _bad_args(deployment: PDDeployment) -> Iterator[str]:
-    """Another image may have another version's flags."""
-    for role in () if deployment.spec.image else MODEL_ROLES:
+    """Only this version's own flags are known, and `spec.image` may hold another version."""
+    spec = deployment.spec
+    for role in MODEL_ROLES if spec.abilities.embedded and not spec.image else ():
         try:
-            parse_options(deployment.spec.role(role).args)
+            parse_options(spec.role(role).args)
         except FatalError as error:
             yield f"spec.{role}.args: {error.failure.message}"
 

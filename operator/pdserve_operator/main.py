@@ -67,7 +67,7 @@ async def _work(
         if leadership:
             await leadership.won.wait()
         jobs.append(group.create_task(controller.run()))
-        await watch(controller.hear, namespace)
+        await watch(controller.on_event, namespace)
 
     async with asyncio.TaskGroup() as group:
         jobs = [group.create_task(lead())]

@@ -47,23 +47,23 @@ def digest(value: object, length: int = 10) -> str:
 
 
 def created_at(obj: Object) -> str:
-    """In a form that sorts by time."""
+    """The creation time, as text that sorts by time."""
     return str(obj["metadata"]["creationTimestamp"])
 
 
 def version_of(obj: Object) -> int:
-    """Rises with each write to objects of one kind."""
+    """The resourceVersion, which rises with each write to objects of one kind."""
     return int(obj["metadata"]["resourceVersion"])
 
 
 def slim(obj: Object) -> Object:
-    """Without the bulk that we never read. Pods are many, and each is held in memory."""
+    """Drops the parts of a pod that we never read, since every pod is held in memory."""
     if obj["kind"] != "Pod":
         return obj
     metadata = {
         k: v for k, v in obj["metadata"].items() if k not in ("managedFields", "annotations")
     }
-    spec = {"readinessGates": obj["spec"].get("readinessGates", [])}
+    spec = {field: obj["spec"].get(field, []) for field in ("readinessGates", "schedulingGates")}
     for field in ("containers", "initContainers"):
         spec[field] = [
             {"name": container["name"], "resources": container.get("resources", {})}

@@ -27,6 +27,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pd }} has not matched its spec for an hour"
+      - alert: PDModelPodsOutdated
+        expr: >-
+          max by (namespace, pd) (pdserve_deployment_pending_defaults) > 0
+        for: 1d
+        labels: {severity: info}
+        annotations:
+          summary: "Model pods of {{ $labels.namespace }}/{{ $labels.pd }} lack the chart's images or defaults; change rollout.restartedAt"
       - alert: PDRequestsFailing
         expr: >-
           sum by (namespace, pd) (rate(pdserve_router_failures_total[5m]))

@@ -638,8 +638,10 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: Any text, usually a time. A change rolls every pod onto the chart's current
-                      defaults.
+                    description: 'Any text, usually a time. A change replaces every pod, and so gives
+                      model pods the chart''s
+
+                      current images and defaults.'
           status:
             description: What the operator observes.
             type: object
@@ -655,13 +657,15 @@ spec:
                 description: The same in one short line. The conditions hold the full text.
               revision:
                 type: string
-                description: The pdserve.dev/revision label of pods that match the current spec.
+                description: The pdserve.dev/revision label of the model pods that match the current spec.
               pendingDefaults:
                 items:
                   type: string
                 type: array
-                description: Chart defaults that changed since this revision began. rollout.restartedAt
-                  takes them up.
+                description: 'The chart''s images and defaults that some model pods do not have yet. Those
+                  pods take them
+
+                  at their next rollout, which a change to rollout.restartedAt starts.'
               prefill:
                 required:
                 - replicas

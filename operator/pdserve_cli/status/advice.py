@@ -24,8 +24,8 @@ ADVICE = {
     " scheduler names.",
     "PodFailed": "The node evicted or refused a pod, for example for lack of disk. Put the weights"
     " on a volume, or free the node.",
-    "ImagePullFailed": "Check the image's name and the chart's `image.pullSecrets`. After a change"
-    " to the chart, change `rollout.restartedAt`.",
+    "ImagePullFailed": "Check the image's name and the chart's `image.pullSecrets`. Model pods take"
+    " a change to the chart only when `rollout.restartedAt` changes.",
     "ContainerStartFailed": "Often a missing Secret or key, in `model.tokenSecret` or"
     " `router.apiKeySecret`. Create it.",
     "OOMKilled": "Raise the memory limit, or lower `cache.size` or `maxSequences`.",

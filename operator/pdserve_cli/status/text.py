@@ -12,7 +12,7 @@ _HEADER_END = ("CACHE", "TRANSPORT", "STAGE")
 
 def as_text(report: Report) -> str:
     shown = "\n\n".join("\n".join(_lines(deployment)) for deployment in report.items)
-    # Pods write these messages, and must not get to steer the terminal.
+    # Pods write these messages, so escape codes in them must not reach the terminal.
     return "".join(c if c.isprintable() or c == "\n" else " " for c in shown)
 
 
@@ -39,7 +39,7 @@ def _row(pod: PodReport, current: str | None) -> tuple[str, ...]:
     return (
         pod.name,
         pod.role,
-        pod.revision + (" (old)" if current and pod.revision != current else ""),
+        (pod.revision or "-") + (" (old)" if current and pod.revision not in ("", current) else ""),
         str(pod.ready),
         *(f"{gate.open} ({gate.reason})" if gate else "-" for gate in gates),
         f"{cache.used_blocks}/{cache.blocks} blocks" if cache and cache.blocks else "-",

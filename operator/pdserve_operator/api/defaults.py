@@ -33,7 +33,7 @@ class NetworkPolicySettings(ApiModel):
 
 
 class Defaults(ApiModel):
-    # ReplicaSets store this, so an older operator may read what a newer one wrote.
+    # ReplicaSets record these, so after a rollback an operator may read a later release's fields.
     model_config = ConfigDict(extra="ignore")
 
     router_image: str = _local_image("operator")
@@ -47,4 +47,4 @@ class Defaults(ApiModel):
     node_selector: dict[str, str] = {}
     priority_class_name: str = ""
     runtime_class_name: str = ""
-    network_policy: NetworkPolicySettings = NetworkPolicySettings()  # no revision pins this
+    network_policy: NetworkPolicySettings = NetworkPolicySettings()  # a change applies at once

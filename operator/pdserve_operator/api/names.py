@@ -16,6 +16,8 @@ DEPLOYMENT_LABEL = f"{GROUP}/deployment"
 ROLE_LABEL = f"{GROUP}/role"
 REVISION_LABEL = f"{GROUP}/revision"
 TEMPLATE_LABEL = f"{GROUP}/template"  # tells apart the ReplicaSets of one role and revision
+# Each ReplicaSet records its pod template as first rendered, and the chart's defaults at that time.
+TEMPLATE_ANNOTATION = f"{GROUP}/template"
 DEFAULTS_ANNOTATION = f"{GROUP}/defaults"
 CACHE_READY_GATE = f"{GROUP}/cache-ready"
 TRANSFER_GATE = f"{GROUP}/transfer-verified"

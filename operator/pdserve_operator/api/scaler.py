@@ -7,7 +7,7 @@ from pydantic import Field
 from pdserve_operator.api.base import ApiModel
 from pdserve_operator.api.names import SERVICE_NAME_LENGTH, SERVICE_NAME_PATTERN
 from pdserve_operator.api.spec import Replicas
-from pdserve_operator.api.status import Conditions, Report
+from pdserve_operator.api.status import Conditions, StatusModel
 
 DESCRIPTION = "Sets the replicas of one role of a PDDeployment, for kubectl scale, an HPA or KEDA."
 
@@ -30,7 +30,7 @@ class ScalerSpec(ApiModel):
     """The number of pods. Leave it out of a manifest that an autoscaler's count should outlive."""
 
 
-class ScalerStatus(Report):
+class ScalerStatus(StatusModel):
     replicas: int = 0
     """Pods of the role that exist, old ones included."""
     ready_replicas: int = 0

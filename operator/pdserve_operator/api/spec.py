@@ -26,7 +26,7 @@ from pdserve_runtime.contract import (
 
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
 Replicas = Annotated[int, Field(ge=0, le=10_000)]
-# Bounded, since the API server refuses a rule whose cost it cannot bound.
+# Args have a maximum size, since the API server refuses a rule whose cost it cannot bound.
 Args = Annotated[list[Annotated[str, Field(max_length=2048)]], Field(max_length=100)]
 
 
@@ -109,7 +109,7 @@ class RoleSpec(ApiModel):
         Rule(
             field="resources",
             message=f"set gpus instead of {GPU_RESOURCE}",
-            # The API server also tries a rule on the bare default, {}, so nothing may be assumed.
+            # The API server also tries this rule on the default, {}, so every field is optional.
             cel=f"!('{GPU_RESOURCE}' in self.?resources.?requests.orValue({{}}))"
             f" && !('{GPU_RESOURCE}' in self.?resources.?limits.orValue({{}}))",
             holds=lambda role: GPU_RESOURCE not in role.resources.requests | role.resources.limits,
@@ -184,7 +184,8 @@ class RolloutSpec(ApiModel):
     max_unavailable: Allowance = 0
     """How many Ready pods prefill and decode may each lack. A percentage rounds down."""
     restarted_at: Text | None = None
-    """Any text, usually a time. A change rolls every pod onto the chart's current defaults."""
+    """Any text, usually a time. A change replaces every pod, and so gives model pods the chart's
+    current images and defaults."""
 
     rules = (
         Rule(
@@ -198,6 +199,7 @@ class RolloutSpec(ApiModel):
     )
 
 
+SAME_DEVICE = "must be 0 exactly when decode.gpus is, since a CPU and a GPU cannot share KV"
 _VOLUME_IS_READ = Rule(
     field="model.name",
     message=f"must be {MODEL_MOUNT} or a path under it, where model.volume is mounted,"
@@ -243,7 +245,7 @@ class Spec(ApiModel):
         *ENGINE_RULES,
         Rule(
             field="prefill.gpus",
-            message="must be 0 exactly when decode.gpus is, since a CPU and a GPU cannot share KV",
+            message=SAME_DEVICE,
             cel="self.prefill.replicas == 0 || (self.prefill.gpus == 0) == (self.decode.gpus == 0)",
             holds=lambda spec: (
                 not spec.prefill.replicas or spec.prefill.device == spec.decode.device

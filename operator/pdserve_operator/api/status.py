@@ -7,11 +7,11 @@ from pydantic import ConfigDict, Field
 from pdserve_operator.api.base import ApiModel
 
 
-class Report(ApiModel):
+class StatusModel(ApiModel):
     model_config = ConfigDict(validate_by_name=True)
 
 
-class Condition(Report):
+class Condition(StatusModel):
     type: str
     """What the condition is about."""
     status: Literal["True", "False", "Unknown"]
@@ -30,7 +30,7 @@ _BY_TYPE: dict[str, Any] = {"x-kubernetes-list-type": "map", "x-kubernetes-list-
 Conditions = Annotated[list[Condition], Field(json_schema_extra=_BY_TYPE)]
 
 
-class RoleStatus(Report):
+class RoleStatus(StatusModel):
     replicas: int
     """Pods that exist, old ones included."""
     ready_replicas: int
@@ -41,7 +41,7 @@ class RoleStatus(Report):
     """Ready pods over wanted pods."""
 
 
-class Status(Report):
+class Status(StatusModel):
     observed_generation: int | None = None
     """The generation of the spec that this status describes."""
     reason: str | None = None
@@ -49,9 +49,10 @@ class Status(Report):
     message: str | None = None
     """The same in one short line. The conditions hold the full text."""
     revision: str | None = None
-    """The pdserve.dev/revision label of pods that match the current spec."""
+    """The pdserve.dev/revision label of the model pods that match the current spec."""
     pending_defaults: list[str] | None = None
-    """Chart defaults that changed since this revision began. rollout.restartedAt takes them up."""
+    """The chart's images and defaults that some model pods do not have yet. Those pods take them
+    at their next rollout, which a change to rollout.restartedAt starts."""
     prefill: RoleStatus | None = None
     """The prefill pods."""
     decode: RoleStatus | None = None

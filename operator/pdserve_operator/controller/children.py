@@ -1,10 +1,11 @@
-"""Writes to a deployment's children: only to those that it owns, and only when they differ."""
+"""Writes to the children that a deployment owns, when they differ, and records that in Events."""
 
 import logging
 from collections import defaultdict
 
 from pdserve_operator.controller.store import Store
 from pdserve_operator.fleet.diagnosis import Finding
+from pdserve_operator.fleet.sets import PodSet
 from pdserve_operator.kube.client import FIELD_MANAGER, ApiError, Kube, timestamp
 from pdserve_operator.objects import (
     Key,
@@ -16,16 +17,17 @@ from pdserve_operator.objects import (
     uid_of,
     version_of,
 )
+from pdserve_operator.render import as_recorded
 
 # By child: hashes of what was last applied and of what the API server made of it. While both
 # still match there is nothing to write. Losing this costs one apply that changes nothing.
 Applied = dict[str, tuple[str, str]]
 
-# Server-side apply leaves alone what others add. Here an addition is damage too.
+# Server-side apply keeps what others add. In these fields an addition must be removed as well.
 _EXCLUSIVE_FIELDS = {"ReplicaSet": "template", "Service": "ports"}
 
-# A race or an outage, and not the spec's fault. Not 500: that is how apply refuses a bad field.
-_PASSING_ERRORS = (None, 401, 404, 409, 429, 502, 503, 504)
+# These codes mean a race or an outage, so a retry helps. Apply answers a bad field with 500.
+_TRANSIENT_ERRORS = (None, 401, 404, 409, 429, 502, 503, 504)
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ class Children:
         self._done: defaultdict[str, list[str]] = defaultdict(list)
 
     async def apply(self, desired: Object) -> Object:
-        """Returns the live child."""
+        """Creates or repairs one child, and returns it as the API server has it."""
         kind, name = desired["kind"], name_of(desired)
         live = next((o for o in self._store.of(self._key, kind) if name_of(o) == name), None)
         if live is None or self._is_ours(live):
@@ -61,6 +63,8 @@ class Children:
         if live and not self._is_ours(live):
             message = f"{_title(live)} exists and does not belong to this PDDeployment"
             raise Blocked("NameConflict", message)
+        if live and kind == "ReplicaSet":
+            desired = as_recorded(desired, PodSet(live, []))
         return await self._apply(desired, live)
 
     async def scale(self, replica_set: Object, replicas: int) -> None:
@@ -81,7 +85,7 @@ class Children:
             await self.delete(child)
 
     async def record(self) -> None:
-        """One event for each kind of write."""
+        """Records one Event for each kind of write."""
         for reason, titles in self._done.items():
             await record_event(self._kube, self._parent, reason, ", ".join(titles))
 
@@ -96,7 +100,7 @@ class Children:
         try:
             result = await self._write(desired, live)
         except ApiError as error:
-            if error.code in _PASSING_ERRORS:
+            if error.code in _TRANSIENT_ERRORS:
                 raise
             raise Blocked("ChildRejected", f"{title}: {error}") from error
         self._store.put(result)
@@ -123,7 +127,7 @@ class Children:
         }
         metadata = desired["metadata"] | {"ownerReferences": [owner]}
         if live:
-            metadata["uid"] = uid_of(live)  # fails if another object has taken the name since
+            metadata["uid"] = uid_of(live)  # the apply then fails if the name has a new holder
             field = _EXCLUSIVE_FIELDS.get(desired["kind"])
             if field and _edited_by_others(live, field):
                 await self._kube.set_field(live, f"/spec/{field}", desired["spec"][field])
@@ -181,5 +185,5 @@ async def record_event(
     }
     try:
         await kube.create(event)
-    except ApiError as error:  # an event is not worth failing the work that it reports
+    except ApiError as error:  # a lost Event must not fail the work that it reports
         log.warning("%s/%s: cannot record the event: %s", namespace, name, error)

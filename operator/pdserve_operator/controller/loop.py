@@ -41,28 +41,29 @@ class Controller:
             self._reconcile, expected=(ApiError, Blocked), is_urgent=self._has_new_spec
         )
         self.metrics = Metrics(self._store, lambda: self._queue.depth)
-        # By kind, the highest resourceVersion that its watch has delivered, and its last list held.
+        # By kind, the highest resourceVersion that came from its watch, and from its last list.
         self._watched = dict.fromkeys(KINDS, 0)
         self._listed = dict.fromkeys(KINDS, 0)
-        self._deaf: set[str] = set()
+        self._stalled_watches: set[str] = set()
 
     @property
     def problem(self) -> str | None:
-        """What only a restart would mend."""
+        """A fault that only a restart of the operator would mend, if there is one."""
         if key := self._queue.stuck(_LONGEST_PASS_SECONDS):
             return f"a pass over {key} has run for {_LONGEST_PASS_SECONDS} s"
-        if self._deaf:
-            return f"the watch on {', '.join(sorted(self._deaf))} misses changes that lists show"
+        if self._stalled_watches:
+            kinds = ", ".join(sorted(self._stalled_watches))
+            return f"the watch on {kinds} misses changes that lists show"
         return None
 
-    def hear(self, obj: Object, *, deleted: bool) -> None:
+    def on_event(self, obj: Object, *, deleted: bool) -> None:
         kind, key = obj["kind"], key_of(obj)
         self._watched[kind] = max(self._watched[kind], version_of(obj))
         if deleted:
             self._store.remove(obj, version_of(obj))
         else:
             self._store.put(obj)
-        # Even if the store had it: the answer to a write of ours can hold another's edit too.
+        # Queue it even if the store had this version: our own write may have merged another's edit.
         if key:
             self._queue.add_soon(key)
 
@@ -70,7 +71,7 @@ class Controller:
         self.metrics.leading = True
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._gates.run())
-            await self._resync()  # first, since half a picture would look like missing children
+            await self._resync()  # before any pass, or unlisted children would seem missing
             tasks.create_task(self._queue.run(_WORKERS))
             while True:
                 await asyncio.sleep(self._resync_seconds)
@@ -80,7 +81,7 @@ class Controller:
                     log.warning("cannot list: %s", error)
 
     def _has_new_spec(self, key: Key) -> bool:
-        """A user waits for that, so it goes before the news of other deployments' pods."""
+        """A user is waiting for an edit, so its pass goes before those that pod events cause."""
         return any(
             parent["metadata"]["generation"] != parent.get("status", {}).get("observedGeneration")
             for parent in self._store.of(key, KIND)
@@ -100,9 +101,9 @@ class Controller:
             self._queue.add(key)
 
     def _check_watch(self, kind: str, newest: int) -> None:
-        """A watch that is stuck or silent shows as a change that two lists held, unheard."""
+        """A watch has stalled if two lists in a row show a version that it never delivered."""
         if min(newest, self._listed[kind]) > self._watched[kind]:
-            self._deaf.add(kind)
+            self._stalled_watches.add(kind)
         else:
-            self._deaf.discard(kind)
+            self._stalled_watches.discard(kind)
         self._listed[kind] = newest

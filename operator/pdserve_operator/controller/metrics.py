@@ -27,7 +27,7 @@ class Metrics(Collector):
         ProcessCollector(registry=registry)
         registry.register(self)
         self._seconds = Histogram(
-            "pdserve_operator_reconcile_seconds", "Of one pass.", registry=registry
+            "pdserve_operator_reconcile_seconds", "The time of one pass.", registry=registry
         )
         self._errors = Counter(
             "pdserve_operator_reconcile_errors", "Passes that failed.", registry=registry
@@ -38,7 +38,7 @@ class Metrics(Collector):
             return await reconcile
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("pdserve_operator_leader", "1 while it works.", self.leading)
+        yield GaugeMetricFamily("pdserve_operator_leader", "1 while it leads.", self.leading)
         yield GaugeMetricFamily("pdserve_operator_queue_depth", "Passes due.", self._queued())
         conditions = GaugeMetricFamily(
             "pdserve_deployment_condition",
@@ -53,13 +53,19 @@ class Metrics(Collector):
         pods = GaugeMetricFamily(
             "pdserve_deployment_ready_pods", "Ready pods.", labels=["namespace", "pd", "role"]
         )
+        pending = GaugeMetricFamily(
+            "pdserve_deployment_pending_defaults",
+            "Chart images and defaults that the model pods will take at their next rollout.",
+            labels=["namespace", "pd"],
+        )
         for key, status in self._statuses():
+            pending.add_metric(key, len(status.get("pendingDefaults", [])))
             reasons.add_metric([*key, status.get("reason", ""), status.get("revision", "")], 1)
             for condition in status.get("conditions", []):
                 conditions.add_metric([*key, condition["type"]], condition["status"] == "True")
             for role in POD_ROLES:
                 pods.add_metric([*key, role], status.get(role, {}).get("readyReplicas", 0))
-        yield from (conditions, reasons, pods)
+        yield from (conditions, reasons, pods, pending)
 
     def _statuses(self) -> Iterator[tuple[Key, Object]]:
         for key in self._store.keys:

@@ -31,7 +31,7 @@ from pdserve_operator.status import build_status, scaler_status
 
 
 def view_of(store: Store, key: Key) -> View | None:
-    """None if the deployment is gone or going. Owner references then remove its children."""
+    """Returns None once the deployment is being deleted: owner references remove its children."""
     parent = next(iter(store.of(key, KIND)), None)
     if parent is None or is_terminating(parent):
         return None
@@ -58,13 +58,13 @@ class Reconciler:
         return list(self._applied)
 
     async def reconcile(self, key: Key, *, fresh: bool = False) -> bool:
-        """Returns whether it is settled: False if it waits for something that causes no event."""
+        """Returns False to be run again, if the deployment waits for what causes no event."""
         view = view_of(self._store, key)
-        # Before anything that can fail: running pods need their gates whatever the spec says.
+        # Gates come first, since running pods need them even if the spec is invalid.
         self._gates.follow(key, [pod for s in view.sets for pod in s.active] if view else [])
         if view is None:
             self._applied.pop(key, None)
-            await self._report_scalers(self._store.of(key, SCALER_KIND), None)
+            await self._report_scalers(self._store.of(key, SCALER_KIND), None, Target())
             return True
         applied = self._applied.setdefault(key, {})
         now = datetime.now(UTC)
@@ -79,7 +79,7 @@ class Reconciler:
             await self._report(view, Target(), blocker=Finding("InvalidSpec", "; ".join(lines)))
             return True
         if not fresh and resizes_live_sets(view, intent.target):
-            # A budget must not be spent on pods that died since the watch last spoke.
+            # The store may still count a pod that has died, and a scale-down would rely on it.
             await self._read_afresh(key)
             return await self.reconcile(key, fresh=True)
 
@@ -95,7 +95,8 @@ class Reconciler:
             raise
         finally:
             await children.record()
-        # With the sets as they now are, so that room just made does not read as a stall.
+        # Read the sets again after scaling, or the status reports InsufficientGPU while an old pod
+        # is freeing its GPU.
         view = View(view.parent, view.scalers, (view_of(self._store, key) or view).sets)
         await self._report(view, intent.target, delay=next(iter(unrouted.values()), None))
         return not unrouted
@@ -117,7 +118,7 @@ class Reconciler:
         )
 
     async def _unrouted(self, view: View, target: Target) -> dict[str, str]:
-        """It matters only while an old pod could go for a new one."""
+        """New pods that a router does not know yet. Routers are asked only during a rollout."""
         model_sets = [s for s in view.sets if s.role != "router"]
         if not any(s.replicas and not target.is_current(s) for s in model_sets):
             return {}
@@ -147,11 +148,14 @@ class Reconciler:
             failed = degraded["status"] == "True"
             message = (degraded if failed else written["status"])["message"]
             await record_event(self._kube, parent, status.reason, message, warning=failed)
-        await self._report_scalers(view.scalers, view.sets)
+        await self._report_scalers(view.scalers, view.sets, target)
 
-    async def _report_scalers(self, scalers: list[Object], sets: list[PodSet] | None) -> None:
+    async def _report_scalers(
+        self, scalers: list[Object], sets: list[PodSet] | None, target: Target
+    ) -> None:
         for scaler in scalers:
-            await self._write_status(scaler, scaler_status(scaler, scalers, sets, timestamp()))
+            status = scaler_status(scaler, scalers, sets, target, timestamp())
+            await self._write_status(scaler, status)
 
     async def _write_status(self, obj: Object, status: BaseModel) -> Object:
         fields = status.model_dump(exclude_none=True)
@@ -165,7 +169,7 @@ async def _converge(
     children: Children, intent: Intent, sets: list[PodSet], replicas: dict[str, int]
 ) -> None:
     """Shrinks sets before it grows any, so that the budgets hold after each write."""
-    # In order, and stopping at a name conflict, or the router might be bound to another's Role.
+    # A name conflict stops the list, or the router's account might be bound to a stranger's Role.
     supporting = [await children.apply(obj) for obj in intent.supporting]
     if all(obj["kind"] != "NetworkPolicy" for obj in supporting):
         await children.delete_all("NetworkPolicy")
@@ -173,7 +177,7 @@ async def _converge(
     desired = {name_of(obj): obj for obj in intent.replica_sets}
     old = {pod_set.name: pod_set for pod_set in sets if pod_set.name not in desired}
     for name in desired.keys() - before.keys() if old else ():
-        # Empty at first: if the API server refuses the template, nothing has been given up for it.
+        # A new set starts empty, so that no old pod is given up for a template that is refused.
         await children.apply(_with_replicas(desired[name], 0))
 
     live = {}
@@ -188,7 +192,7 @@ async def _converge(
     (account,) = (obj for obj in supporting if obj["kind"] == "ServiceAccount")
     routers = live[intent.target.set_names["router"]]
     if created_at(routers) < created_at(account) and not is_terminating(routers):
-        # Its pods' tokens died with the account that this one replaces. The next pass renews them.
+        # The account was recreated, which voids the routers' tokens. The next pass makes new pods.
         await children.delete(routers)
 
 

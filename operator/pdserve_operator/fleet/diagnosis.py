@@ -39,7 +39,7 @@ def failures(pod_set: PodSet) -> Iterator[Finding]:
 
 
 def _unreplaced_loss(pod_set: PodSet) -> Object | None:
-    """The last pod that its node ended, unless one has turned Ready in its place."""
+    """The last pod that was evicted or refused, unless one has turned Ready in its place."""
     explained = [pod for pod in pod_set.failed if pod["status"].get("reason")]
     if not explained or pod_set.ready >= pod_set.replicas:
         return None
@@ -50,6 +50,8 @@ def _unreplaced_loss(pod_set: PodSet) -> Object | None:
 
 def waiting_for(pod: Object) -> str:
     """What a pod that has not failed is doing."""
+    if held_by := [gate["name"] for gate in pod["spec"].get("schedulingGates", [])]:
+        return f"it is not scheduled until these scheduling gates are removed: {', '.join(held_by)}"
     running = [c["name"] for c in _containers(pod) if "running" in c["state"]]
     if not running:
         return "its container has not started"
@@ -78,14 +80,14 @@ def pod_failure(pod: Object) -> Finding | None:
 
 
 def _has_stale_status(pod: Object) -> bool:
-    """The node controller makes it unready, and changes nothing else. A kubelet gives a reason."""
+    """Whether the node controller, and not the kubelet, made the pod unready: its node is lost."""
     ready, containers = condition_of(pod, "Ready"), condition_of(pod, "ContainersReady")
     by_controller = ready.get("status") == "False" and ready.get("reason") in (None, "NodeNotReady")
     return by_controller and containers.get("status") == "True"
 
 
 def _with_supervisors_cause(pod: Object, found: Finding | None) -> Finding | None:
-    """A sidecar outlives the failures that it finds, so they come by the gate."""
+    """Adds the cause in the cache-ready gate: a sidecar reports a failure without exiting."""
     gate = condition_of(pod, CACHE_READY_GATE)
     if gate.get("status") != "False" or gate.get("reason", CACHE_NOT_READY) in NO_FAILURE:
         return found
@@ -109,7 +111,7 @@ def _container_failure(pod: Object, container: Object) -> Finding | None:
     if reason and reason not in _NORMAL_WAITS:
         return Finding("ContainerStartFailed", f"{reason}: {detail}")
 
-    # The last exit still counts while the next attempt runs, or a crash loop would flicker.
+    # The last exit counts while the next attempt runs, or the reason would come and go.
     ended = container["state"].get("terminated") or container.get("lastState", {}).get("terminated")
     if not ended or _was_ready_in_this_run(pod, container):
         return None

@@ -1,15 +1,18 @@
 """A deployment's live ReplicaSets and their pods, as the planner and the status see them."""
 
+import json
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import cached_property
 
 from pdserve_operator.api.names import (
-    NO_PEER,
-    NOT_CHECKED,
+    MODEL_ROLES,
     POD_ROLES,
     REVISION_LABEL,
     ROLE_LABEL,
+    TEMPLATE_ANNOTATION,
     TRANSFER_GATE,
     PodRole,
 )
@@ -22,9 +25,10 @@ from pdserve_operator.objects import (
     name_of,
     uid_of,
 )
+from pdserve_runtime.contract import CONFIG_ENV, Abilities, abilities_in
 
 _RECOVERY_TIME = timedelta(minutes=5)
-_FIRST_STATUS_LAG = timedelta(seconds=2)  # a new pod's conditions are dated about when it starts
+_FIRST_STATUS_LAG = timedelta(seconds=2)  # how late a new pod's first conditions may be dated
 
 
 def is_ready(pod: Object) -> bool:
@@ -32,7 +36,7 @@ def is_ready(pod: Object) -> bool:
 
 
 def is_recovering(pod: Object, now: datetime) -> bool:
-    """It was Ready until a moment ago, as during an engine restart."""
+    """Whether the pod was Ready until a moment ago, as during an engine restart."""
     changed = condition_of(pod, "Ready").get("lastTransitionTime")
     started = pod["status"].get("startTime")
     if is_ready(pod) or not (changed and started):
@@ -41,16 +45,9 @@ def is_recovering(pod: Object, now: datetime) -> bool:
     return since > max(datetime.fromisoformat(started) + _FIRST_STATUS_LAG, now - _RECOVERY_TIME)
 
 
-def serves_alone(pod: Object) -> bool:
-    """It passed the transfer gate only because it had no peer."""
+def passed_transfer_gate_as(pod: Object, reason: str) -> bool:
     gate = condition_of(pod, TRANSFER_GATE)
-    return (gate.get("status"), gate.get("reason")) == ("True", NO_PEER)
-
-
-def is_unchecked(pod: Object) -> bool:
-    """It passed the transfer gate with no canary. Such a pod also serves only in a pair."""
-    gate = condition_of(pod, TRANSFER_GATE)
-    return (gate.get("status"), gate.get("reason")) == ("True", NOT_CHECKED)
+    return (gate.get("status"), gate.get("reason")) == ("True", reason)
 
 
 def unschedulable_message(pod: Object) -> str | None:
@@ -61,7 +58,7 @@ def unschedulable_message(pod: Object) -> str | None:
 @dataclass(frozen=True)
 class PodSet:
     replica_set: Object
-    pods: list[Object]  # terminating ones included, since they still hold their GPUs
+    pods: list[Object]  # terminating pods count, since they still hold their GPUs
     failed: list[Object] = field(default_factory=list)  # evicted, or refused by their node
 
     @property
@@ -73,9 +70,36 @@ class PodSet:
         role: PodRole = self.replica_set["spec"]["selector"]["matchLabels"][ROLE_LABEL]
         return role
 
+    def annotation(self, name: str) -> str:
+        return str(self.replica_set["metadata"].get("annotations", {}).get(name, ""))
+
+    @cached_property
+    def template(self) -> Object:
+        """The pod template that the set recorded or, with no usable record, the one it has."""
+        spec = self.replica_set["spec"]
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            recorded = json.loads(self.annotation(TEMPLATE_ANNOTATION))
+            selected = spec["selector"]["matchLabels"].items()
+            if (
+                recorded["spec"]["containers"]
+                and selected <= recorded["metadata"]["labels"].items()
+            ):
+                return dict(recorded)
+        return dict(spec["template"])
+
     @property
     def revision(self) -> str:
-        return str(self.replica_set["metadata"]["labels"].get(REVISION_LABEL, ""))
+        return str(self.template["metadata"]["labels"].get(REVISION_LABEL, ""))
+
+    @cached_property
+    def abilities(self) -> Abilities:
+        """What the engine of this set of model pods can do. An old set's need not be the spec's."""
+        pod = self.template["spec"]
+        containers = pod.get("initContainers", []) + pod["containers"]
+        configs = [e for c in containers for e in c.get("env", []) if e["name"] == CONFIG_ENV]
+        with suppress(ValueError, LookupError, AttributeError):  # a podTemplate may have broken it
+            return abilities_in(json.loads(configs[0]["value"]))
+        return Abilities()
 
     @property
     def replicas(self) -> int:
@@ -117,19 +141,20 @@ class PodSet:
 def usable_pods(
     pod_set: PodSet, sets: Iterable[PodSet], unrouted: Collection[str] = ()
 ) -> list[Object]:
-    """Those that are Ready and known to the routers, and have such a peer if they need one."""
+    """The set's pods that are Ready, known to the routers, and have a peer if they need one."""
 
     def reachable(one: PodSet) -> list[Object]:
         return [pod for pod in one.pods if is_ready(pod) and name_of(pod) not in unrouted]
 
-    peers = (s for s in sets if s.role not in (pod_set.role, "router"))
-    if any(map(is_unchecked, pods := reachable(pod_set))):
-        return pods if any(s.revision == pod_set.revision and reachable(s) for s in peers) else []
-    return pods
+    if pod_set.role == "router" or pod_set.abilities.decodes_alone:
+        return reachable(pod_set)
+    peers = (s for s in sets if s.revision == pod_set.revision and s.role in MODEL_ROLES)
+    has_peer = any(reachable(s) for s in peers if s.role != pod_set.role)
+    return reachable(pod_set) if has_peer else []
 
 
 def pod_sets(owner_uid: str, replica_sets: Iterable[Object], pods: list[Object]) -> list[PodSet]:
-    """The sets that the deployment owns, oldest first. Labels alone prove nothing."""
+    """The deployment's sets, oldest first. Owner references decide, as anyone can copy labels."""
     unfinished = [p for p in pods if p["status"].get("phase") not in ("Failed", "Succeeded")]
     unfinished.sort(key=name_of)
     failed = [p for p in pods if p["status"].get("phase") == "Failed" and not is_terminating(p)]

@@ -20,7 +20,7 @@ from pdserve_operator.objects import Object
 _WATCH_SECONDS = 300
 
 
-class Listener(Protocol):
+class OnEvent(Protocol):
     def __call__(self, obj: Object, *, deleted: bool) -> None: ...
 
 
@@ -28,7 +28,7 @@ class WatchError(Exception):
     pass
 
 
-async def watch(hear: Listener, namespace: str | None) -> NoReturn:
+async def watch(on_event: OnEvent, namespace: str | None) -> NoReturn:
     """kopf gets a thread and a loop of its own, which nothing waits for.
 
     When it stops it cancels every task of its loop, and after a failed watch it can hang there.
@@ -40,7 +40,7 @@ async def watch(hear: Listener, namespace: str | None) -> NoReturn:
             loop.call_soon_threadsafe(call)
 
     async def changed(event: kopf.RawEvent, **_: Any) -> None:
-        pass_on(partial(hear, dict(event["object"]), deleted=event["type"] == "DELETED"))
+        pass_on(partial(on_event, dict(event["object"]), deleted=event["type"] == "DELETED"))
 
     async def stopping(**_: Any) -> None:
         pass_on(ended.set)

@@ -10,7 +10,13 @@ from pdserve_operator.api.names import TRANSFER_FAILED
 from pdserve_operator.fleet.diagnosis import Finding
 from pdserve_operator.readiness.calls import call, url_of
 from pdserve_operator.readiness.gate import Unreachable
-from pdserve_operator.readiness.transfer_gate import Life, Member, has_passed, mismatch, pair_of
+from pdserve_operator.readiness.transfer_gate import (
+    CacheId,
+    FollowedPod,
+    has_passed,
+    mismatch,
+    pair_of,
+)
 from pdserve_runtime.contract import (
     CANARY_OFFER_ROUTE,
     CANARY_PULL_ROUTE,
@@ -28,30 +34,33 @@ class Canaries:
         self, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup, changed: Callable[[], None]
     ) -> None:
         self._session, self._tasks, self._changed = session, tasks, changed
-        self.outcomes: dict[frozenset[Life], Finding | None] = {}
-        self._retry_at: dict[frozenset[Life], float] = {}
-        self._busy: set[Life] = set()
+        self.outcomes: dict[frozenset[CacheId], Finding | None] = {}
+        self._retry_at: dict[frozenset[CacheId], float] = {}
+        self._busy: set[CacheId] = set()
 
-    def start_due(self, members: Sequence[Member]) -> None:
+    def start_due(self, group: Sequence[FollowedPod]) -> None:
         """Gives each unverified pod one canary at a time, with the peer tried longest ago."""
-        ready = [member for member in members if member.cache]
+        ready = [followed for followed in group if followed.cache]
         self._forget_all_but(ready)
-        for member in ready:
-            if member.life in self._busy or has_passed(member, self.outcomes):
+        for followed in ready:
+            if followed.cache_id in self._busy or has_passed(followed, self.outcomes):
                 continue
-            peers = [peer for peer in ready if member.pairs_with(peer)]
+            peers = [peer for peer in ready if followed.pairs_with(peer)]
             peer = min(
                 peers,
-                key=lambda p: (self._retry_at.get(pair_of(member, p), 0), p.life in self._busy),
+                key=lambda p: (
+                    self._retry_at.get(pair_of(followed, p), 0),
+                    p.cache_id in self._busy,
+                ),
                 default=None,
             )
-            if peer and time.monotonic() >= self._retry_at.get(pair_of(member, peer), 0):
-                self._busy |= pair_of(member, peer)
-                self._tasks.create_task(self._try(member, peer))
+            if peer and time.monotonic() >= self._retry_at.get(pair_of(followed, peer), 0):
+                self._busy |= pair_of(followed, peer)
+                self._tasks.create_task(self._try(followed, peer))
 
-    def _forget_all_but(self, ready: Sequence[Member]) -> None:
-        """A pass outlives the peer, but a failure says nothing once either side is gone."""
-        alive = {member.life for member in ready}
+    def _forget_all_but(self, ready: Sequence[FollowedPod]) -> None:
+        """Keeps a pass while either of its caches lives, and a failure only while both do."""
+        alive = {followed.cache_id for followed in ready}
         self.outcomes = {
             pair: failure
             for pair, failure in self.outcomes.items()
@@ -59,15 +68,15 @@ class Canaries:
         }
         self._retry_at = {pair: when for pair, when in self._retry_at.items() if pair <= alive}
 
-    async def _try(self, member: Member, peer: Member) -> None:
-        pair = pair_of(member, peer)
-        prefill, decode = (member, peer) if member.role == "prefill" else (peer, member)
+    async def _try(self, followed: FollowedPod, peer: FollowedPod) -> None:
+        pair = pair_of(followed, peer)
+        prefill, decode = (followed, peer) if followed.role == "prefill" else (peer, followed)
         failure = mismatch(prefill, decode)
-        can_move = member.abilities.moves_canary
+        can_move = followed.abilities.moves_canary
         if failure is None and can_move and (cause := await self._move(prefill, decode)):
             message = f"{decode.title} cannot pull a canary from {prefill.title}: {cause}"
             failure = Finding(TRANSFER_FAILED, message)
-        if self.outcomes.get(pair, True) is not None:  # a pass that came meanwhile stands
+        if self.outcomes.get(pair, True) is not None:  # a later failure does not undo a pass
             self.outcomes[pair] = failure
         self._retry_at[pair] = time.monotonic() + _RETRY_SECONDS
         self._busy -= pair
@@ -76,8 +85,8 @@ class Canaries:
             await asyncio.sleep(_RETRY_SECONDS + 0.1)
             self._changed()
 
-    async def _move(self, prefill: Member, decode: Member) -> str | None:
-        """Why it failed, if it did."""
+    async def _move(self, prefill: FollowedPod, decode: FollowedPod) -> str | None:
+        """Moves one canary, and returns the cause if that fails."""
         url = url_of(prefill.pod, HTTP_PORT, CANARY_OFFER_ROUTE)
         offer = await call(self._session, url, CanaryOffer, post="", takes=CANARY_SECONDS)
         if isinstance(offer, Unreachable):
@@ -87,6 +96,6 @@ class Canaries:
         result = await call(self._session, url, CanaryResult, post=body, takes=CANARY_SECONDS)
         if isinstance(result, Unreachable):
             return f"the operator cannot ask for the pull: {result.cause}"
-        if (offer.incarnation, result.incarnation) != (prefill.life[1], decode.life[1]):
+        if (offer.incarnation, result.incarnation) != (prefill.cache_id[1], decode.cache_id[1]):
             return "one of them restarted meanwhile"
         return result.error and result.error[:500]

@@ -4,6 +4,7 @@ Kubernetes keeps a gate True across a container restart. So a True gate names th
 the cache incarnation that it vouches for, and holds for those alone.
 """
 
+import re
 from typing import NamedTuple
 
 from pdserve_operator.api.names import (
@@ -24,6 +25,10 @@ class Gate(NamedTuple):
     reason: str
     message: str
 
+    def is_open_for(self, *ids: str) -> bool:
+        """Only the ids in the message count, since another release may have worded it."""
+        return self.ready and set(ids) <= set(re.findall(r"[\w-]+", self.message))
+
 
 class Instance(NamedTuple):
     """One run of the container that holds a pod's supervisor."""
@@ -36,7 +41,7 @@ class Unreachable(NamedTuple):
     cause: str
 
 
-Report = PodStatus | Unreachable | None  # the latest from an instance; None before the first
+LastStatus = PodStatus | Unreachable | None  # None until an instance has been asked once
 
 
 def has_gate(pod: Object) -> bool:
@@ -62,21 +67,21 @@ def current_gate(pod: Object, name: str = CACHE_READY_GATE) -> Gate | None:
     return Gate(found["status"] == "True", found.get("reason", ""), found.get("message", ""))
 
 
-def wanted_gate(pod: Object, report: Report, name: str = CACHE_READY_GATE) -> Gate | None:
-    """Until the cache is ready, and while the pod is silent, the same holds for either gate."""
+def wanted_gate(pod: Object, report: LastStatus, name: str = CACHE_READY_GATE) -> Gate | None:
+    """The cache-ready gate or, by `name`, the transfer gate of a pod that does not answer."""
     current, instance = current_gate(pod, name), running_instance(pod)
     if instance is None:
         return current and Gate(False, NOT_RUNNING, "its container is not running")
-    vouches_for = f"in container {instance.container_id}"
+    same_container = current and current.is_open_for(instance.container_id)
     if report is None:
-        stale = current and current.ready and not current.message.endswith(vouches_for)
+        stale = current and current.ready and not same_container
         return Gate(False, CACHE_NOT_READY, "its container has restarted") if stale else current
     if isinstance(report, Unreachable):
         # If the fault is on the operator's side, closing gates would stop every healthy pod.
         # The kubelet's probe covers a pod that is really gone.
-        if current and current.ready and current.message.endswith(vouches_for):
+        if same_container:
             return current
-        # A supervisor that gave its cause and ended is silent before the kubelet reports the exit.
+        # Keep the cause that a supervisor gave before it exited, until the kubelet reports it too.
         has_cause = current and not current.ready and current.reason not in NO_FAILURE
         if has_cause and name == CACHE_READY_GATE:
             return current
@@ -84,8 +89,21 @@ def wanted_gate(pod: Object, report: Report, name: str = CACHE_READY_GATE) -> Ga
     if report.cause:
         return Gate(False, report.cause.reason, report.cause.message)
     if report.cache:
-        return Gate(True, "CacheReady", f"incarnation {report.cache.incarnation} {vouches_for}")
+        return open_gate(pod, report.cache.incarnation, "CacheReady", name)
     return Gate(False, CACHE_NOT_READY, report.stage)
+
+
+def open_gate(pod: Object, incarnation: str, reason: str, name: str) -> Gate:
+    """An open gate for this cache. One that already says so is kept, to save a write."""
+    current, instance = current_gate(pod, name), running_instance(pod)
+    assert instance is not None
+    if (
+        current
+        and current.reason == reason
+        and current.is_open_for(incarnation, instance.container_id)
+    ):
+        return current
+    return Gate(True, reason, f"incarnation {incarnation} in container {instance.container_id}")
 
 
 def as_condition(gate: Gate, pod: Object, now: str, name: str = CACHE_READY_GATE) -> Object:
@@ -96,7 +114,7 @@ def as_condition(gate: Gate, pod: Object, now: str, name: str = CACHE_READY_GATE
         "reason": gate.reason,
         "message": gate.message,
     }
-    # From True to True is a new incarnation, and so a transition as well.
+    # An open gate is rewritten when its cache is replaced, so update lastTransitionTime then too.
     if current is None or current.ready or gate.ready:
         condition["lastTransitionTime"] = now
     return condition

@@ -13,13 +13,13 @@ from pdserve_operator.objects import Key, Object, name_of, uid_of, version_of
 from pdserve_operator.readiness import gate
 from pdserve_operator.readiness.calls import reports
 from pdserve_operator.readiness.canary import Canaries
-from pdserve_operator.readiness.transfer_gate import Member, wanted_transfer_gate
+from pdserve_operator.readiness.transfer_gate import FollowedPod, wanted_transfer_gate
 from pdserve_runtime.contract import HTTP_PORT
 
 log = logging.getLogger(__name__)
 
 _WRITE_RETRY_SECONDS = 1
-_WRITES_AT_ONCE = 8  # each needs a connection to the API server
+_WRITES_AT_ONCE = 8  # each write needs a connection to the API server
 
 
 class GateKeeper:
@@ -31,7 +31,7 @@ class GateKeeper:
         self._groups: dict[Key, _Group] = {}
 
     async def run(self) -> None:
-        """Holds the followers' tasks, so that a bug in one is not a gate that silently sticks."""
+        """Owns the followers' tasks, so that a bug in one ends the operator and sticks no gate."""
         async with self._tasks:
             await asyncio.Future()
 
@@ -43,7 +43,7 @@ class GateKeeper:
             self._groups[key] = group
 
     async def _write(self, follower: "_Follower") -> None:
-        """Until the pod's gates are as wanted, which may change meanwhile."""
+        """Writes until the pod's gates are as wanted. What is wanted may change meanwhile."""
         while True:
             try:
                 async with self._writing:
@@ -82,13 +82,13 @@ class _Group:
         for follower in self.followers.values():
             if follower.instance and follower.poller is None:
                 follower.poller = self._tasks.create_task(self._poll(follower, follower.instance))
-        members = [Member(follower.pod, follower.report) for follower in self.followers.values()]
-        self._canaries.start_due(members)
+        group = [FollowedPod(follower.pod, follower.report) for follower in self.followers.values()]
+        self._canaries.start_due(group)
         outcomes, now = self._canaries.outcomes, datetime.now(UTC)
-        for follower, member in zip(self.followers.values(), members, strict=True):
+        for follower, followed in zip(self.followers.values(), group, strict=True):
             follower.wanted = {
-                CACHE_READY_GATE: gate.wanted_gate(member.pod, member.report),
-                TRANSFER_GATE: wanted_transfer_gate(member, members, outcomes, now),
+                CACHE_READY_GATE: gate.wanted_gate(followed.pod, followed.report),
+                TRANSFER_GATE: wanted_transfer_gate(followed, group, outcomes, now),
             }
             if follower.changes() and (follower.writer is None or follower.writer.done()):
                 follower.writer = self._tasks.create_task(self._write(follower))
@@ -103,7 +103,7 @@ class _Follower:
     def __init__(self, pod: Object) -> None:
         self.pod = pod
         self.instance: gate.Instance | None = None
-        self.report: gate.Report = None
+        self.report: gate.LastStatus = None
         self.wanted: dict[str, gate.Gate | None] = {}
         self.poller: asyncio.Task[None] | None = None
         self.writer: asyncio.Task[None] | None = None
@@ -116,7 +116,7 @@ class _Follower:
         if (instance := gate.running_instance(pod)) != self.instance:
             if self.poller:
                 self.poller.cancel()
-            # What was wanted held for the container before. The pod's next event decides anew.
+            # The wanted gates were for the previous container, so they must not be written.
             self.instance, self.report, self.poller, self.wanted = instance, None, None, {}
 
     def changes(self) -> list[Object]:

@@ -15,7 +15,7 @@ from pdserve_runtime.contract import ADMIN_PORT, RouterStatus
 async def unrouted_pods(
     session: aiohttp.ClientSession, pods: Sequence[Object], sets: Sequence[PodSet]
 ) -> dict[str, str]:
-    """Those of `pods` that some Ready router does not know, by name, each with the reason."""
+    """The names of those `pods` that some Ready router does not know, each with the reason."""
     routers = [pod for s in sets if s.role == "router" for pod in s.pods if is_ready(pod) and pods]
     answers = await asyncio.gather(
         *(call(session, url_of(router, ADMIN_PORT, "/status"), RouterStatus) for router in routers)

@@ -18,26 +18,28 @@ from pdserve_operator.fleet.sets import is_ready, is_recovering
 from pdserve_operator.objects import Object, name_of, uid_of
 from pdserve_operator.readiness.gate import (
     Gate,
-    Report,
+    LastStatus,
     current_gate,
+    open_gate,
     running_instance,
     wanted_gate,
 )
-from pdserve_runtime.contract import ENGINES, Abilities, CacheStatus, PodStatus
+from pdserve_runtime.contract import Abilities, CacheStatus, PodStatus
 
 _VERIFIED = "Verified"
 _SHOWN_DIFFERENCES = 3
 
-Life = tuple[str, str]  # a pod's uid and one incarnation of its cache
-Outcomes = Mapping[frozenset[Life], Finding | None]  # of each pair's last canary; None: it passed
+CacheId = tuple[str, str]  # a pod's uid, and the incarnation of its cache
+# The failure of each pair's last canary, or None if it passed.
+Outcomes = Mapping[frozenset[CacheId], Finding | None]
 
 
 @dataclass(frozen=True)
-class Member:
+class FollowedPod:
     """A model pod, and what it last said of itself."""
 
     pod: Object
-    report: Report
+    report: LastStatus
 
     @property
     def role(self) -> str:
@@ -55,79 +57,81 @@ class Member:
     @property
     def abilities(self) -> Abilities:
         assert isinstance(self.report, PodStatus)
-        return ENGINES[self.report.engine]
+        return self.report.abilities
 
     @property
     def passed(self) -> str:
-        """The reason with which its gate opens once it has been tried with a peer."""
+        """The reason with which the pod's gate opens once it has passed with a peer."""
         return _VERIFIED if self.abilities.moves_canary else NOT_CHECKED
 
     @property
-    def life(self) -> Life:
+    def cache_id(self) -> CacheId:
         return uid_of(self.pod), self.cache.incarnation if self.cache else ""
 
-    def pairs_with(self, other: "Member") -> bool:
+    def pairs_with(self, other: "FollowedPod") -> bool:
         ours, theirs = (m.pod["metadata"]["labels"].get(REVISION_LABEL) for m in (self, other))
         return ours == theirs and self.role != other.role
 
     def holds(self, reason: str) -> bool:
-        """Its gate is open for that reason, and for this very incarnation."""
+        """Whether the pod's gate is open for that reason, and for its present cache."""
         gate = current_gate(self.pod, TRANSFER_GATE)
         return bool(self.cache and gate) and gate == self.opened(reason)
 
     def opened(self, reason: str) -> Gate:
-        cache_gate = wanted_gate(self.pod, self.report)
-        assert cache_gate is not None
-        return cache_gate._replace(reason=reason)
+        assert self.cache is not None
+        return open_gate(self.pod, self.cache.incarnation, reason, TRANSFER_GATE)
 
 
-def pair_of(first: Member, second: Member) -> frozenset[Life]:
-    return frozenset((first.life, second.life))
+def pair_of(first: FollowedPod, second: FollowedPod) -> frozenset[CacheId]:
+    return frozenset((first.cache_id, second.cache_id))
 
 
-def has_passed(member: Member, outcomes: Outcomes) -> bool:
-    return (member.cache is not None and member.holds(member.passed)) or any(
-        member.life in pair and failure is None for pair, failure in outcomes.items()
+def has_passed(followed: FollowedPod, outcomes: Outcomes) -> bool:
+    return (followed.cache is not None and followed.holds(followed.passed)) or any(
+        followed.cache_id in pair and failure is None for pair, failure in outcomes.items()
     )
 
 
 def wanted_transfer_gate(
-    member: Member, members: Sequence[Member], outcomes: Outcomes, now: datetime
+    followed: FollowedPod, group: Sequence[FollowedPod], outcomes: Outcomes, now: datetime
 ) -> Gate | None:
-    if member.cache is None:
-        if isinstance(member.report, PodStatus):
+    if followed.cache is None:
+        if isinstance(followed.report, PodStatus):
             return Gate(False, CACHE_NOT_READY, "its cache is not ready")
-        return wanted_gate(member.pod, member.report, TRANSFER_GATE)
-    if has_passed(member, outcomes):
-        return member.opened(member.passed)
+        return wanted_gate(followed.pod, followed.report, TRANSFER_GATE)
+    if has_passed(followed, outcomes):
+        return followed.opened(followed.passed)
 
-    peers = [other for other in members if member.pairs_with(other) and _may_have_cache(other)]
+    peers = [other for other in group if followed.pairs_with(other) and _may_have_cache(other)]
     if not peers:
-        if not member.abilities.decodes_alone:
+        if not followed.abilities.decodes_alone:
             return Gate(False, NO_PEER, "waiting for a pod of the other role and the same revision")
-        if member.role == "decode":
-            return member.opened(NO_PEER)
+        if followed.role == "decode":
+            return followed.opened(NO_PEER)
         return Gate(False, NO_PEER, "waiting for a decode pod of its revision to move a canary to")
-    failures = [outcomes.get(pair_of(member, peer)) for peer in peers]
-    serving = member.holds(NO_PEER) and (is_ready(member.pod) or is_recovering(member.pod, now))
-    # A broken newcomer must not stop a pod that serves alone. One that works elsewhere may.
+    failures = [outcomes.get(pair_of(followed, peer)) for peer in peers]
+    serving = followed.holds(NO_PEER) and (
+        is_ready(followed.pod) or is_recovering(followed.pod, now)
+    )
+    # A pod that serves alone stays open when a canary fails, or one broken prefill pod would stop
+    # all traffic. If the peer has passed with another pod, the fault is this pod's, and it closes.
     if serving and not (all(failures) and any(has_passed(peer, outcomes) for peer in peers)):
-        return member.opened(NO_PEER)
+        return followed.opened(NO_PEER)
     if failures[0] and all(failures):
         return Gate(False, *failures[0])
-    doing = "moving a canary" if member.abilities.moves_canary else "comparing fingerprints"
+    doing = "moving a canary" if followed.abilities.moves_canary else "comparing fingerprints"
     return Gate(False, "Verifying", f"{doing} with {peers[0].title}")
 
 
-def _may_have_cache(member: Member) -> bool:
-    """A pod that has yet to answer, as after the operator's start, is not thereby absent."""
-    if isinstance(member.report, PodStatus):
-        return member.cache is not None
-    gate = wanted_gate(member.pod, member.report)
-    return bool(running_instance(member.pod) and gate and gate.ready)
+def _may_have_cache(followed: FollowedPod) -> bool:
+    """A pod that has not answered yet, as after the operator's start, is judged by its gate."""
+    if isinstance(followed.report, PodStatus):
+        return followed.cache is not None
+    gate = wanted_gate(followed.pod, followed.report)
+    return bool(running_instance(followed.pod) and gate and gate.ready)
 
 
-def mismatch(prefill: Member, decode: Member) -> Finding | None:
+def mismatch(prefill: FollowedPod, decode: FollowedPod) -> Finding | None:
     assert prefill.cache and decode.cache
     if prefill.cache.fingerprint == decode.cache.fingerprint:
         return None

@@ -3,7 +3,7 @@
 from pdserve_operator.api import PDDeployment
 from pdserve_operator.api.names import MODEL_ROLES
 from pdserve_operator.api.quantity import to_bytes
-from pdserve_operator.render.hashes import revision
+from pdserve_operator.render import hashes
 from pdserve_operator.render.metadata import role_name
 from pdserve_runtime.contract import (
     ADMIN_PORT,
@@ -17,13 +17,13 @@ from pdserve_runtime.contract import (
 )
 
 
-def pod_config(deployment: PDDeployment, role: Role) -> PodConfig:
+def pod_config(deployment: PDDeployment, role: Role, revision: str | None = None) -> PodConfig:
     spec = deployment.spec
     return PodConfig(
         deployment=_full_name(deployment),
         engine=spec.engine,
         role=role,
-        revision=revision(spec),
+        revision=revision or hashes.revision(spec),
         model=ModelSource(
             name=spec.model.name,
             revision=spec.model.revision,
@@ -48,7 +48,7 @@ def pod_config(deployment: PDDeployment, role: Role) -> PodConfig:
 
 
 def router_config(deployment: PDDeployment) -> RouterConfig:
-    """It holds nothing of the model, so that a change of model replaces no router."""
+    """The router is told nothing of the model, so that a change of model replaces no router."""
     return RouterConfig(
         deployment=_full_name(deployment),
         admin_port=ADMIN_PORT,

@@ -1,13 +1,15 @@
 """Which edits replace which pods.
 
-Only what the user set is hashed, and only where it differs from its default. So neither a new
-field, nor a new chart default, nor spelling out a default replaces a pod.
+For model pods, only what the user set is hashed, and only where it differs from its default. So
+neither a new field, nor a new chart default, nor spelling out a default replaces one.
 """
 
 from pdserve_operator.api import Spec
-from pdserve_operator.api.names import POD_ROLES, PodRole
+from pdserve_operator.api.names import MODEL_ROLES, PodRole
 from pdserve_operator.objects import digest
+from pdserve_runtime.contract import Role
 
+# The fields on which prefill and decode must agree. An edit to one starts a new revision.
 _AGREED = (
     "engine",
     "image",
@@ -22,24 +24,27 @@ _AGREED = (
     "speculative",
     "rollout.restartedAt",
 )
-_AGREED_BY_EFFECT = ("prefill.gpus", "decode.gpus", "transfer.backend")  # `derived`, below
+# `revision` hashes what these fields imply, and not the fields themselves.
+_AGREED_BY_EFFECT = ("prefill.gpus", "decode.gpus", "transfer.backend")
+# A router's hash covers its whole rendered pod. These are the fields that the pod depends on.
+_SHAPING_ROUTERS = (
+    *("router.resources", "router.podTemplate", "router.minHandoffChars", "router.apiKeySecret"),
+    *("drainTimeoutSeconds", "rollout.restartedAt"),
+)
 
 
 def replaced_by(path: str) -> list[PodRole]:
     """The roles whose pods an edit to this field of the spec replaces."""
-    return [
-        role
-        for role in POD_ROLES
-        if any(
-            f"{path}.".startswith(f"{hashed}.")
-            for hashed in (*_AGREED, *_AGREED_BY_EFFECT, *_shaping(role))
-        )
-    ]
+    fields: dict[PodRole, tuple[str, ...]] = {
+        role: (*_AGREED, *_AGREED_BY_EFFECT, *_shaping(role)) for role in MODEL_ROLES
+    }
+    fields["router"] = _SHAPING_ROUTERS
+    return [r for r, own in fields.items() if any(f"{path}.".startswith(f"{f}.") for f in own)]
 
 
 def revision(spec: Spec) -> str:
     """Covers what prefill and decode must agree on: the KV bytes and the protocol."""
-    # The device decides the compute type. A rule makes prefill's the same as decode's.
+    # The device decides the compute type. A rule keeps prefill on the same kind as decode.
     derived: dict[str, object] = {"device": spec.decode.device}
     if spec.decode.gpus > 1:  # each rank holds a share of the KV heads
         derived["ranks"] = spec.decode.gpus
@@ -48,17 +53,16 @@ def revision(spec: Spec) -> str:
     return digest(_set_by_user(spec, *_AGREED) | derived)
 
 
-def template_hash(spec: Spec, role: PodRole) -> str:
-    """Covers the revision, and whatever else shapes the pods of one role."""
-    return digest(_set_by_user(spec, *_shaping(role)) | {"revision": revision(spec), "role": role})
+def template_hash(spec: Spec, role: Role, revision: str) -> str:
+    """Covers the revision, and whatever else shapes the model pods of one role."""
+    return digest(_set_by_user(spec, *_shaping(role)) | {"revision": revision, "role": role})
 
 
-def _shaping(role: PodRole) -> list[str]:
-    paths = [f"{role}.resources", f"{role}.podTemplate", "drainTimeoutSeconds"]
-    if role == "router":
-        return [*paths, "router.minHandoffChars", "router.apiKeySecret"]
-    paths += [f"{role}.gpus", f"{role}.maxSequences", f"{role}.args"]
-    return [*paths, "model.tokenSecret", "cache.size", "startupTimeoutSeconds"]
+def _shaping(role: Role) -> list[str]:
+    own = [
+        f"{role}.{field}" for field in ("resources", "podTemplate", "gpus", "maxSequences", "args")
+    ]
+    return [*own, "drainTimeoutSeconds", "model.tokenSecret", "cache.size", "startupTimeoutSeconds"]
 
 
 def _set_by_user(spec: Spec, *paths: str) -> dict[str, object]:

@@ -1,36 +1,50 @@
-"""One ReplicaSet per role and template."""
+"""One ReplicaSet for each role and pod template."""
+
+import json
 
 from pdserve_operator.api import Defaults, PDDeployment
-from pdserve_operator.api.names import DEFAULTS_ANNOTATION, REVISION_LABEL, TEMPLATE_LABEL, PodRole
-from pdserve_operator.objects import Object
-from pdserve_operator.render.engines import ENGINE_PODS
-from pdserve_operator.render.hashes import revision, template_hash
-from pdserve_operator.render.merge import (
-    overlay_pod,
+from pdserve_operator.api.names import (
+    DEFAULTS_ANNOTATION,
+    REVISION_LABEL,
+    TEMPLATE_ANNOTATION,
+    TEMPLATE_LABEL,
+    PodRole,
 )
+from pdserve_operator.fleet.sets import PodSet
+from pdserve_operator.objects import Object, digest
+from pdserve_operator.render import hashes
 from pdserve_operator.render.metadata import child_metadata, role_labels, role_name
 from pdserve_operator.render.model_pod import model_pod
 from pdserve_operator.render.router import router_pod
 
 
-def replica_set(deployment: PDDeployment, role: PodRole, defaults: Defaults) -> Object:
-    spec = deployment.spec
-    template = template_hash(spec, role)
-    selector = role_labels(deployment, role) | {TEMPLATE_LABEL: template}
-    labels = selector | {REVISION_LABEL: revision(spec)}
-    if role == "router":
-        pod, overlay = router_pod(deployment, defaults), spec.router.pod_template
-    else:
-        pod, overlay = model_pod(deployment, role, defaults), spec.role(role).pod_template
+def set_name(deployment: PDDeployment, role: PodRole, template_hash: str) -> str:
+    return f"{role_name(deployment, role)}-{template_hash}"
 
-    path = f"spec.{role}.podTemplate.spec"
-    merged = overlay_pod(pod, overlay.spec, path)
-    if role != "router":
-        ENGINE_PODS[spec.engine].protect(pod, merged, path)
-    pod_metadata = overlay.metadata.model_dump(exclude_defaults=True)
-    pod_metadata["labels"] = overlay.metadata.labels | labels
-    metadata = child_metadata(deployment, f"{role_name(deployment, role)}-{template}", labels)
-    metadata["annotations"] = {DEFAULTS_ANNOTATION: defaults.model_dump_json()}
+
+def replica_set(
+    deployment: PDDeployment, role: PodRole, defaults: Defaults, revision: str | None = None
+) -> Object:
+    """A set as it is first created. By default its revision is that of a new deployment."""
+    spec = deployment.spec
+    if role == "router":
+        pod, theirs = router_pod(deployment, defaults), spec.router.pod_template.metadata
+        # The whole pod is hashed, so routers follow a new image or operator as well as an edit.
+        template_hash = digest([pod, theirs.model_dump(), spec.rollout.restarted_at])
+        labels = {}
+    else:
+        revision = revision or hashes.revision(spec)
+        pod = model_pod(deployment, role, defaults, revision)
+        theirs = spec.role(role).pod_template.metadata
+        template_hash = hashes.template_hash(spec, role, revision)
+        labels = {REVISION_LABEL: revision}
+
+    selector = role_labels(deployment, role) | {TEMPLATE_LABEL: template_hash}
+    labels |= selector
+    pod_metadata = theirs.model_dump(exclude_defaults=True) | {"labels": theirs.labels | labels}
+    template = {"metadata": pod_metadata, "spec": pod}
+    metadata = child_metadata(deployment, set_name(deployment, role, template_hash), labels)
+    metadata["annotations"] = _records(template, defaults.model_dump_json())
     return {
         "apiVersion": "apps/v1",
         "kind": "ReplicaSet",
@@ -38,9 +52,20 @@ def replica_set(deployment: PDDeployment, role: PodRole, defaults: Defaults) -> 
         "spec": {
             "replicas": spec.replicas(role),
             "selector": {"matchLabels": selector},
-            "template": {
-                "metadata": pod_metadata,
-                "spec": merged,
-            },
+            "template": template,
         },
     }
+
+
+def as_recorded(rendered: Object, live: PodSet) -> Object:
+    """`rendered`, with the template that the live set of that name must keep."""
+    records = _records(live.template, live.annotation(DEFAULTS_ANNOTATION))
+    return rendered | {
+        "metadata": rendered["metadata"] | {"annotations": records},
+        "spec": rendered["spec"] | {"template": live.template},
+    }
+
+
+def _records(template: Object, defaults: str) -> dict[str, str]:
+    copy = json.dumps(template, sort_keys=True, separators=(",", ":"))
+    return {TEMPLATE_ANNOTATION: copy, DEFAULTS_ANNOTATION: defaults}

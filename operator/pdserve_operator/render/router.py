@@ -11,11 +11,12 @@ from pdserve_operator.render.base_pod import (
     probes,
 )
 from pdserve_operator.render.config import router_config
+from pdserve_operator.render.merge import overlay_pod
 from pdserve_operator.render.metadata import child_metadata, role_labels, role_name
 from pdserve_runtime.contract import API_KEY_ENV, ROUTER_COMMAND
 
 _RBAC = "rbac.authorization.k8s.io"
-# kube-proxy sends new connections for a moment after a pod starts to stop, and tells nobody.
+# kube-proxy still sends new connections for a moment after a pod is told to stop.
 _UNLISTING_SECONDS = 5
 
 
@@ -31,7 +32,10 @@ def router_pod(deployment: PDDeployment, defaults: Defaults) -> Object:
     # The hook runs a command, since Kubernetes has a `sleep` action only from 1.30.
     container["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", str(_UNLISTING_SECONDS)]}}}
     pod = base_pod(container, deployment.spec, defaults)
-    return pod | {"serviceAccountName": role_name(deployment, "router")}
+    pod["serviceAccountName"] = role_name(deployment, "router")
+    return overlay_pod(
+        pod, deployment.spec.router.pod_template.spec, "spec.router.podTemplate.spec"
+    )
 
 
 def router_access(deployment: PDDeployment) -> list[Object]:

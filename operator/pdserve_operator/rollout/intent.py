@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from pdserve_operator import render
 from pdserve_operator.api import Defaults, PDDeployment
 from pdserve_operator.api.names import POD_ROLES, PodRole
+from pdserve_operator.api.spec import SAME_DEVICE
 from pdserve_operator.fleet.sets import PodSet
 from pdserve_operator.objects import Object, created_at, is_terminating, name_of
 
@@ -19,6 +20,7 @@ class Target:
     replicas: Mapping[PodRole, int] = field(default_factory=dict)
     set_names: Mapping[PodRole, str] = field(default_factory=dict)
     pending_defaults: Sequence[str] = ()
+    refused_scalers: Mapping[PodRole, str] = field(default_factory=dict)  # why, by role
     decodes_alone: bool = True
 
     @property
@@ -30,7 +32,7 @@ class Target:
 
 
 def active_scalers(scalers: Sequence[Object]) -> dict[PodRole, Object]:
-    """The oldest of each role, so that a second one cannot take over by accident."""
+    """The oldest PDScaler of each role, so that a second one cannot take over by accident."""
     newest_first = sorted(scalers, key=lambda s: (created_at(s), name_of(s)), reverse=True)
     return {s["spec"]["role"]: s for s in newest_first if not is_terminating(s)}
 
@@ -53,14 +55,23 @@ class Intent:
 def intent_of(view: View, chart: Defaults, now: datetime) -> Intent:
     deployment = PDDeployment.model_validate(view.parent)
     spec = deployment.spec
-    pinned = render.pinned_defaults(deployment, (s.replica_set for s in view.sets), chart)
-    desired = {role: render.replica_set(deployment, role, pinned) for role in POD_ROLES}
+    revision = render.current_revision(deployment, view.sets, chart)
+    desired = {role: render.replica_set(deployment, role, chart, revision) for role in POD_ROLES}
+    current = [s for s in view.sets if s.name == name_of(desired[s.role])]
+    desired |= {s.role: render.as_recorded(desired[s.role], s) for s in current}
+
     scaled = {role: s["spec"]["replicas"] for role, s in active_scalers(view.scalers).items()}
+    refused: dict[PodRole, str] = {}
+    if scaled.get("prefill") and spec.prefill.device != spec.decode.device:
+        # The API server lets such a spec in only because its own prefill.replicas is 0.
+        refused["prefill"] = f"spec.prefill.gpus {SAME_DEVICE}"
+        del scaled["prefill"]
     target = Target(
-        revision=render.revision(spec),
+        revision=revision,
         replicas={role: scaled.get(role, spec.replicas(role)) for role in POD_ROLES},
         set_names={role: name_of(obj) for role, obj in desired.items()},
-        pending_defaults=render.pending_defaults(deployment, pinned, chart),
+        pending_defaults=render.pending_defaults(deployment, current, chart),
+        refused_scalers=refused,
         decodes_alone=spec.abilities.decodes_alone,
     )
     deadline = now - timedelta(seconds=spec.startup_timeout_seconds)

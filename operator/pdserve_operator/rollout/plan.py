@@ -29,10 +29,10 @@ class SetState:
     revision: str
     replicas: int = 0
     ready: int = 0
-    proven: int = 0  # Ready, verified with a peer, and known to every router
-    recovering: int = 0  # not Ready, but they were a moment ago
-    needs_room: bool = False  # it has a pod for which no node, or no quota, has enough left
-    failing: bool = False  # it has a pod that cannot start for another reason
+    proven: int = 0  # pods that are Ready, verified with a peer, and known to every router
+    recovering: int = 0  # pods that were Ready until a moment ago
+    needs_room: bool = False  # one of its pods fits no node, or no quota
+    failing: bool = False  # one of its pods cannot start, for any other reason
 
 
 def plan(
@@ -41,17 +41,15 @@ def plan(
     current: Mapping[PodRole, SetState],
     old: Sequence[SetState],
 ) -> dict[str, int]:
-    """Replicas by ReplicaSet name. `old` is ordered from oldest to newest."""
-    if not budgets["decode"].replicas:  # then no other pod turns Ready, so there is no waiting
+    """Each ReplicaSet's next count, by name. `old` is ordered from oldest to newest."""
+    if not budgets["decode"].replicas:  # with no decode pod, no other would turn Ready
         emptied = {state.name: 0 for state in old}
         return emptied | {state.name: budgets[role].replicas for role, state in current.items()}
 
     revision = current["decode"].revision
-    replaced = {s.role for s in old if s.replicas and s.revision != revision}
-    # Old pods pair only with each other, so a new revision moves both roles as one.
-    together = not replaced.isdisjoint(MODEL_ROLES)
     groups: list[Sequence[PodRole]] = [[role] for role in POD_ROLES]
-    if together:
+    # Pods pair only within a revision, so a new revision moves prefill and decode together.
+    if any(s.replicas and s.revision != revision for s in old if s.role in MODEL_ROLES):
         groups = [MODEL_ROLES, ["router"]]
     old = _most_useful_first(old, current, budgets)
     replicas: dict[str, int] = {}
@@ -59,22 +57,16 @@ def plan(
         replicas |= _step(
             {role: budgets[role] for role in roles}, current, [s for s in old if s.role in roles]
         )
-    if "router" in replaced and not current["decode"].ready:
-        # Routers serve any revision, so a bad one need not cost a restart of them.
-        routers, olds = current["router"], [s for s in old if s.role == "router" and s.replicas]
-        replicas[routers.name] = min(replicas[routers.name], routers.replicas)
-        planned = sum(replicas[state.name] for state in (routers, *olds))
-        replicas[olds[0].name] += max(0, budgets["router"].replicas - planned)
     return replicas
 
 
 def _step(
     budgets: Mapping[PodRole, Budget], current: Mapping[PodRole, SetState], old: Sequence[SetState]
 ) -> dict[str, int]:
-    """For roles that move together."""
+    """The next counts for one role, or for two roles that must move together."""
     wanted = [current[role] for role, budget in budgets.items() if budget.replicas]
     needs_room = any(state.needs_room for state in wanted)
-    # Until one new pod of each role works, risk no more than it takes to find out.
+    # Until one new pod of each role works, give up only as many old pods as that trial needs.
     on_trial = not all(state.proven for state in wanted) and any(map(_serving, old))
     stalled = on_trial and any(state.failing for state in wanted) and not needs_room
 
@@ -83,7 +75,7 @@ def _step(
         spare = int(not budget.surge) if on_trial and not needs_room else budget.unavailable
         proven = min(current[role].proven, current[role].replicas)
         lacking[role] = max(0, budget.replicas - spare - proven)
-    # Pods kept beyond the budget's need would hold the very room that new ones wait for.
+    # When new pods lack room, keep no old pod just to stay in step: it would hold that room.
     needed = lacking if needs_room else _in_step(lacking, budgets)
 
     replicas: dict[str, int] = {}
@@ -94,14 +86,14 @@ def _step(
         new = min(budget.replicas, ceiling - sum(kept.values()))
         if on_trial and not current[role].proven:
             new = min(new, max(1, current[role].replicas))
-        # What is left goes to old pods that may yet turn Ready, such as a lost one's replacement.
+        # Spare budget keeps old pods that may yet turn Ready, such as a lost pod's replacement.
         left = min(needed[role], ceiling - new) - sum(kept.values())
         for state in olds:
             if left > 0 and not (needs_room and _is_hopeless(state, [*old, current["decode"]])):
                 more = min(left, state.replicas - kept[state.name])
                 kept[state.name], left = kept[state.name] + more, left - more
         if stalled and left > 0 and (working := next(filter(_ready, olds), None)):
-            kept[working.name] += left  # so that scaling up works in a stall
+            kept[working.name] += left  # while the new pods fail, scaling up grows the old set
         replicas |= kept | {current[role].name: new}
     return replicas
 
@@ -129,7 +121,7 @@ def _keep_serving(needed: int, sets: Sequence[SetState]) -> dict[str, int]:
 
 
 def _is_hopeless(state: SetState, sets: Sequence[SetState]) -> bool:
-    """Its pods that are not Ready crash, or wait for a decode pod that will never come."""
+    """Whether the set's unready pods crash, or wait for a decode pod that will never come."""
     peers = (s.replicas for s in sets if (s.role, s.revision) == ("decode", state.revision))
     return state.failing or (state.role == "prefill" and not any(peers))
 
@@ -137,7 +129,7 @@ def _is_hopeless(state: SetState, sets: Sequence[SetState]) -> bool:
 def _most_useful_first(
     old: Sequence[SetState], current: Mapping[PodRole, SetState], budgets: Mapping[PodRole, Budget]
 ) -> list[SetState]:
-    """The same order of revisions for both roles, so that the pods which stay can pair."""
+    """Orders revisions the same way for both roles, so that the old pods which stay can pair."""
     everything = [*old, *current.values()]
 
     def coverage(revision: str) -> Fraction:
@@ -155,7 +147,7 @@ def _most_useful_first(
 
 
 def _ready(state: SetState) -> int:
-    return min(state.ready, state.replicas)  # a set that was just scaled down still shows more
+    return min(state.ready, state.replicas)  # just after a scale-down, `ready` is still too high
 
 
 def _serving(state: SetState) -> int:

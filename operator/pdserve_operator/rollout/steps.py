@@ -4,14 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 
 from pdserve_operator.api.allowance import to_pods
-from pdserve_operator.api.names import PodRole
+from pdserve_operator.api.names import NO_PEER, PodRole
 from pdserve_operator.api.spec import RolloutSpec
 from pdserve_operator.fleet.diagnosis import failures
 from pdserve_operator.fleet.sets import (
     PodSet,
     is_recovering,
-    is_unchecked,
-    serves_alone,
+    passed_transfer_gate_as,
     usable_pods,
 )
 from pdserve_operator.rollout.intent import Target
@@ -20,7 +19,9 @@ from pdserve_operator.rollout.plan import Budget, SetState, plan
 
 def budgets(rollout: RolloutSpec, wanted: Mapping[PodRole, int]) -> dict[PodRole, Budget]:
     def budget(role: PodRole, replicas: int) -> Budget:
-        if role == "router":  # it needs no GPU, so there is no reason ever to go without one
+        if (
+            role == "router"
+        ):  # a router needs no GPU, so there is always room to start new ones first
             return Budget(replicas, surge=replicas, unavailable=0)
         surge = to_pods(rollout.max_surge, replicas, round_up=True)
         unavailable = to_pods(rollout.max_unavailable, replicas, round_up=False)
@@ -36,13 +37,13 @@ def next_replicas(
     unrouted: Collection[str],
     now: datetime,
 ) -> dict[str, int]:
-    """By ReplicaSet name. `unrouted` names the pods that some router does not know yet."""
+    """Each ReplicaSet's next count, by name. `unrouted` names pods that a router lacks yet."""
 
     def state(pod_set: PodSet) -> SetState:
         proven = [
             pod
             for pod in usable_pods(pod_set, sets, unrouted)
-            if not (target.replicas["prefill"] and serves_alone(pod))
+            if not (target.replicas["prefill"] and passed_transfer_gate_as(pod, NO_PEER))
         ]
         return SetState(
             name=pod_set.name,
@@ -53,7 +54,7 @@ def next_replicas(
             proven=len(proven),
             recovering=sum(is_recovering(pod, now) for pod in pod_set.active),
             needs_room=pod_set.needs_room,
-            # A pod that its node ended says nothing about the one in its place.
+            # An evicted pod is no sign that its replacement will fail too.
             failing=not pod_set.needs_room
             and any(found.reason != "PodFailed" for found in failures(pod_set)),
         )
@@ -77,6 +78,6 @@ def _prefill_still_needed(
     paired = {
         s.revision
         for s in sets
-        if s.role == "decode" and replicas[s.name] and any(map(is_unchecked, s.pods))
+        if s.role == "decode" and replicas[s.name] and not s.abilities.decodes_alone
     } - {target.revision}
     return {s.name: s.replicas for s in sets if s.role == "prefill" and s.revision in paired}

@@ -14,17 +14,12 @@ from pdserve_operator.api.names import (
     PodRole,
 )
 from pdserve_operator.fleet.diagnosis import Finding, failures, waiting_for
-from pdserve_operator.fleet.sets import PodSet, is_ready, is_unchecked, usable_pods
+from pdserve_operator.fleet.sets import PodSet, is_ready, passed_transfer_gate_as, usable_pods
 from pdserve_operator.objects import Object, condition_of, name_of
 from pdserve_operator.rollout.intent import Target
 from pdserve_runtime.contract import HTTP_PORT
 
 _HEADLINE_LENGTH = 120
-_UNCHECKED = Finding(
-    NOT_CHECKED,
-    "this engine cannot move a canary, so only settings and sampled weights were compared;"
-    " nor can it carry on a stream whose pod is lost",
-)
 
 
 def condition(obj: Object, kind: str, holds: bool | None, finding: Finding, now: str) -> Condition:
@@ -53,16 +48,16 @@ def build_status(
     blocker: Finding | None = None,
     delay: str | None = None,
 ) -> Status:
-    """`blocker` is whatever kept the operator from applying the spec; `delay`, a rollout."""
+    """`blocker` is why the spec could not be applied, and `delay` what a rollout waits for."""
     current = [pod_set for pod_set in sets if target.is_current(pod_set)]
     old = [pod_set for pod_set in sets if not target.is_current(pod_set)]
     failure = blocker or _failure(current, old)
     unfinished = failure or _unfinished(target, current, old, delay)
     can_decode = any(usable_pods(s, sets) for s in sets if s.role == "decode")
     can_serve = can_decode and _ready(sets, "router") > 0
-    unchecked = any(is_unchecked(pod) for s in sets for pod in s.active)
+    unchecked = _unchecked(sets)
     if can_serve:
-        readiness = _serving(parent, target, sets, unchecked)
+        readiness = _serving(parent, target, sets, unchecked is not None)
     else:
         empty = "prefill, which this engine needs," if target.lacks_prefill else "decode or router"
         readiness = unfinished or Finding("ScaledToZero", f"{empty} has no replicas")
@@ -84,13 +79,22 @@ def build_status(
             condition(parent, "Ready", can_serve, readiness, now),
             condition(parent, "Progressing", unfinished is not None, unfinished or complete, now),
             condition(parent, "Degraded", failure is not None, failure or healthy, now),
-            *([condition(parent, "TransferVerified", None, _UNCHECKED, now)] if unchecked else []),
+            *([condition(parent, "TransferVerified", None, unchecked, now)] if unchecked else []),
         ],
     )
 
 
+def _unchecked(sets: Sequence[PodSet]) -> Finding | None:
+    """What is not promised while pods serve whose engine cannot move a canary."""
+    found = [s for s in sets if any(passed_transfer_gate_as(pod, NOT_CHECKED) for pod in s.active)]
+    message = "this engine cannot move a canary, so only settings and sampled weights were compared"
+    if not all(s.abilities.resumes_streams for s in found):
+        message += "; nor can it carry on a stream whose pod is lost"
+    return Finding(NOT_CHECKED, message) if found else None
+
+
 def _failure(current: Sequence[PodSet], old: Sequence[PodSet]) -> Finding | None:
-    """Old pods' failures are not reported: they would outlive the edit that mends them."""
+    """The first failure of a current set. An old pod's would outlive the edit that mends it."""
     for pod_set in sorted(current, key=lambda pod_set: pod_set.needs_room):
         if found := next(failures(pod_set), None):
             if not (pod_set.needs_room and any(s.role != "router" and s.pods for s in old)):
@@ -102,7 +106,7 @@ def _failure(current: Sequence[PodSet], old: Sequence[PodSet]) -> Finding | None
 
 
 def _room_may_come(current: Sequence[PodSet], old: Sequence[PodSet]) -> bool:
-    """An old pod is on its way out, or a new one is starting that will let one go."""
+    """Whether an old pod is stopping, or a new one is starting that will let an old one go."""
     return any(len(s.pods) > s.replicas for s in old if s.role != "router") or any(
         condition_of(pod, "ContainersReady").get("status") == "False"
         for pod_set in current
@@ -132,10 +136,10 @@ def _unfinished(
         role: [pod for pod_set in current if pod_set.role == role for pod in pod_set.active]
         for role in POD_ROLES
     }
-    # With a needed role at zero, no other pod turns Ready either.
+    # While a needed role has no replicas, no other pod can turn Ready, so none is waited for.
     if target.replicas["decode"] and (old or not target.lacks_prefill):
         waiting = [pod for role in POD_ROLES for pod in pods[role] if not is_ready(pod)]
-        # One that waits only for a peer says less than the peer does.
+        # A pod that only waits for its peer comes last, since the peer's stage says more.
         waiting.sort(key=lambda pod: condition_of(pod, TRANSFER_GATE).get("reason") == NO_PEER)
         if waiting:
             return Finding(reason, f"{name_of(waiting[0])}: {waiting_for(waiting[0])}")

@@ -1,4 +1,4 @@
-"""Which PDScaler decides a role's replicas, and what each is told."""
+"""The status of a PDScaler."""
 
 from collections.abc import Sequence
 
@@ -7,20 +7,26 @@ from pdserve_operator.api.scaler import ScalerStatus
 from pdserve_operator.fleet.diagnosis import Finding
 from pdserve_operator.fleet.sets import PodSet
 from pdserve_operator.objects import Object, name_of
-from pdserve_operator.rollout.intent import active_scalers
+from pdserve_operator.rollout.intent import Target, active_scalers
 from pdserve_operator.status.conditions import condition
 
 
 def scaler_status(
-    scaler: Object, scalers: Sequence[Object], sets: Sequence[PodSet] | None, now: str
+    scaler: Object,
+    scalers: Sequence[Object],
+    sets: Sequence[PodSet] | None,
+    target: Target,
+    now: str,
 ) -> ScalerStatus:
-    """`scalers` are all those of its deployment, and `sets` is None if that does not exist."""
+    """`scalers` are all those of the same deployment. `sets` is None if it does not exist."""
     deployment, role = scaler["spec"]["deployment"], scaler["spec"]["role"]
     winner = active_scalers(scalers).get(role, scaler)
     if sets is None:
         finding = Finding("DeploymentNotFound", f"this namespace has no PDDeployment {deployment}")
     elif winner is not scaler:
         finding = Finding("Duplicate", f"the older PDScaler {name_of(winner)} scales this role")
+    elif role in target.refused_scalers:
+        finding = Finding("InvalidSpec", f"{deployment}: {target.refused_scalers[role]}")
     else:
         finding = Finding("Scaling", f"it overrides spec.{role}.replicas of {deployment}")
     mine = [pod_set for pod_set in sets or [] if pod_set.role == role]

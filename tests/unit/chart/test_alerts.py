@@ -17,6 +17,7 @@ SERIES = {
     "PDDeploymentNotReady": ("pdserve_deployment_condition", 'type="Ready"', 1, 0),
     "PDDeploymentDegraded": ("pdserve_deployment_condition", 'type="Degraded"', 0, 1),
     "PDDeploymentRolloutStuck": ("pdserve_deployment_condition", 'type="Progressing"', 0, 1),
+    "PDModelPodsOutdated": ("pdserve_deployment_pending_defaults", "", 0, 1),
     "PDRequestsFailing": ("pdserve_router_failures_total", "", 0.5, 2),
     "PDOverloaded": ("pdserve_router_requests_total", 'code="429"', 0.5, 2),
     "PDTransfersFailing": ("pdserve_kv_transfer_failures_total", "", 0, 1),

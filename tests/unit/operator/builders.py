@@ -4,6 +4,7 @@ from pathlib import Path
 
 from pdserve_operator import render
 from pdserve_operator.api import Defaults, PDDeployment
+from pdserve_operator.fleet.sets import PodSet
 from pdserve_runtime.contract import CacheStatus, PodStatus, TensorCounts
 
 REPO = Path(__file__).resolve().parents[3]
@@ -24,6 +25,14 @@ def deployment(name="chat", **spec):
 
 def pod_template(role="decode", defaults=None, **spec):
     return render.replica_set(deployment(**spec), role, defaults or Defaults())["spec"]["template"]
+
+
+def pod_set(role, pods=(), *, name=None, revision="r", conditions=(), failed=(), **spec):
+    """A live set of one replica, or of as many as it has pods."""
+    found = render.replica_set(deployment(**spec), role, Defaults(), revision)
+    found["metadata"]["name"] = name or role
+    found["spec"]["replicas"] = max(1, len(pods))
+    return PodSet(found | {"status": {"conditions": list(conditions)}}, list(pods), list(failed))
 
 
 def pod(name="p", *, ready=False, conditions=(), container=None, limits=None):

@@ -12,15 +12,14 @@ from pdserve_operator.api import Defaults
 from pdserve_operator.api.names import CACHE_READY_GATE, POD_ROLES, TRANSFER_GATE
 from pdserve_operator.api.rules.fastdeploy import RESERVED_FLAGS
 from pdserve_operator.api.spec import RolloutSpec
-from pdserve_operator.fleet.sets import PodSet
-from pdserve_operator.readiness.transfer_gate import Member, pair_of
+from pdserve_operator.readiness.transfer_gate import FollowedPod, pair_of
 from pdserve_operator.rollout.intent import Target
 from pdserve_operator.rollout.steps import next_replicas
 from pdserve_operator.status import build_status
-from pdserve_runtime.contract import Failure
+from pdserve_runtime.contract import ENGINES, Abilities, Failure
 from tests.support.fastdeploy_pods import STAND_IN
 from tests.unit.operator.api.invalid_specs import FASTDEPLOY
-from tests.unit.operator.builders import REPO, deployment, pod, pod_template
+from tests.unit.operator.builders import REPO, deployment, pod, pod_set, pod_template
 from tests.unit.operator.readiness.test_transfer_gate import gate, member, written
 from tests.unit.operator.render.test_render import CHART
 from tests.unit.operator.status.test_status import PARENT, restarted, status_of, unschedulable
@@ -116,7 +115,9 @@ def test_what_makes_a_revision(edit, is_new):
 
 def fastdeploy(role, **fields):
     found = member(role)
-    return Member(found.pod, found.report.model_copy(update={"engine": "fastdeploy"} | fields))
+    return FollowedPod(
+        found.pod, found.report.model_copy(update={"abilities": ENGINES["fastdeploy"]} | fields)
+    )
 
 
 def test_neither_role_passes_alone_and_a_pass_is_never_called_verified():
@@ -154,10 +155,8 @@ def unchecked(name="p", ready=True):
     return pod(name, ready=ready, conditions=[passed])
 
 
-def pod_set(role, revision, *pods):
-    metadata = {"name": f"{revision}-{role}", "labels": {"pdserve.dev/revision": revision}}
-    spec = {"replicas": len(pods), "selector": {"matchLabels": {"pdserve.dev/role": role}}}
-    return PodSet({"metadata": metadata, "spec": spec}, list(pods))
+def live_set(role, revision, *pods, engine=FASTDEPLOY):
+    return pod_set(role, pods, name=f"{revision}-{role}", revision=revision, **engine)
 
 
 def target(decodes_alone=False, **replicas):
@@ -172,40 +171,56 @@ def target(decodes_alone=False, **replicas):
 def conditions(wanted, *prefill):
     sets = [
         *prefill,
-        pod_set("decode", "new", unchecked()),
-        pod_set("router", "new", pod(ready=True)),
+        live_set("decode", "new", unchecked()),
+        live_set("router", "new", pod(ready=True)),
     ]
     status = build_status(parent=PARENT, target=wanted, sets=sets, now="now")
     return {c.type: (c.status, c.reason) for c in status.conditions}
 
 
 def test_ready_needs_both_roles_of_one_revision_and_says_what_was_not_checked():
-    found = conditions(target(), pod_set("prefill", "new", unchecked()))
+    found = conditions(target(), live_set("prefill", "new", unchecked()))
     assert found["Ready"] == ("True", "Serving")
     assert found["TransferVerified"] == ("Unknown", "NotChecked")
-    loading = pod_set("prefill", "new", unchecked(ready=False))
+    loading = live_set("prefill", "new", unchecked(ready=False))
     assert conditions(target(), loading)["Ready"] == ("False", "Starting")
-    old = pod_set("prefill", "old", unchecked())
+    old = live_set("prefill", "old", unchecked())
     assert conditions(target(), old, loading)["Ready"] == ("False", "RollingOut")
     assert conditions(target(prefill=0))["Ready"] == ("False", "ScaledToZero")
 
 
 def planned(wanted, *new):
-    old = [pod_set(role, "old", unchecked(role)) for role in ("prefill", "decode")]
+    old = [live_set(role, "old", unchecked(role)) for role in ("prefill", "decode")]
     return next_replicas(RolloutSpec(), wanted, [*old, *new], (), datetime.now(UTC))
 
 
 def test_a_new_decode_pod_whose_peer_is_not_ready_replaces_no_old_one():
     waiting = [unchecked(ready=False), unschedulable("Insufficient nvidia.com/gpu")]
-    new = pod_set("prefill", "new", *waiting), pod_set("decode", "new", unchecked())
+    new = live_set("prefill", "new", *waiting), live_set("decode", "new", unchecked())
     assert planned(target(prefill=2), *new)["old-decode"] == 1
 
 
 @pytest.mark.parametrize("ready", [False, True])
 def test_old_prefill_stays_as_long_as_old_decode_though_the_spec_wants_none(ready):
-    new = pod_set("decode", "new", pod(ready=ready))
+    new = live_set("decode", "new", pod(ready=ready), engine={})
     replicas = planned(target(decodes_alone=True, prefill=0), new)
     assert replicas["old-prefill"] == replicas["old-decode"] == int(not ready)
+
+
+def test_an_engine_that_moves_no_canary_may_still_serve_alone(monkeypatch):
+    able = Abilities(transports=("rdma",), decodes_alone=True, resumes_streams=True)
+    monkeypatch.setitem(ENGINES, "fastdeploy", able)
+    assert conditions(target(decodes_alone=True))["Ready"] == ("True", "DecodeOnly")
+    assert planned(target(decodes_alone=True, prefill=0))["old-prefill"] == 0
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_the_status_says_whether_streams_are_carried_on(monkeypatch, resumes):
+    monkeypatch.setitem(
+        ENGINES, "fastdeploy", Abilities(transports=("rdma",), resumes_streams=resumes)
+    )
+    message = status_of(decode=live_set("decode", "new", unchecked())).conditions[-1].message
+    assert ("nor can it carry on a stream" not in message) == resumes
 
 
 def test_a_pod_template_cannot_strip_the_sidecar():

@@ -14,6 +14,7 @@ from pdserve_operator.readiness.gate import (
     current_gate,
     wanted_gate,
 )
+from pdserve_runtime.contract import PodStatus
 from tests.unit.operator.builders import pod, report
 
 
@@ -34,6 +35,21 @@ def test_a_new_incarnation_is_a_transition():
     condition = as_condition(wanted_gate(opened(), report("two")), opened(), "now")
     assert "incarnation two" in condition["message"]
     assert condition["lastTransitionTime"] == "now"
+
+
+def test_a_gate_that_another_release_worded_is_read_by_its_ids():
+    worded = Gate(True, "CacheReady", "container aaaa holds cache (one).")
+    found = pod(conditions=[as_condition(worded, pod(), "then")])
+    for news in (None, Unreachable("no answer"), report("one")):
+        assert wanted_gate(found, news) == worded
+    assert wanted_gate(found, report("on")) != worded
+
+
+def test_a_pod_of_an_unknown_engine_is_read_by_what_it_says_it_can_do():
+    sent = report("one").model_dump() | {"engine": "later", "abilities": {"movesCanary": True}}
+    status = PodStatus.model_validate(sent)
+    assert (status.abilities.moves_canary, status.abilities.decodes_alone) == (True, False)
+    assert wanted_gate(pod(), status).ready
 
 
 def test_the_gate_closes_when_the_container_stops():

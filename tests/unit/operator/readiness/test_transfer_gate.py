@@ -5,7 +5,12 @@ import pytest
 from pdserve_operator.api.names import TRANSFER_GATE
 from pdserve_operator.fleet.diagnosis import Finding
 from pdserve_operator.readiness.gate import Unreachable, as_condition
-from pdserve_operator.readiness.transfer_gate import Member, mismatch, pair_of, wanted_transfer_gate
+from pdserve_operator.readiness.transfer_gate import (
+    FollowedPod,
+    mismatch,
+    pair_of,
+    wanted_transfer_gate,
+)
 from tests.unit.operator.builders import pod, report
 
 BROKEN = Finding("TransferFailed", "no route")
@@ -14,7 +19,7 @@ BROKEN = Finding("TransferFailed", "no route")
 def member(role, name=None, *, incarnation="one", revision="r", ready=False, **cache):
     found = pod(name or role, ready=ready)
     found["metadata"]["labels"] = {"pdserve.dev/role": role, "pdserve.dev/revision": revision}
-    return Member(found, report(incarnation, **cache))
+    return FollowedPod(found, report(incarnation, **cache))
 
 
 def gate(first, *others, outcomes=None):
@@ -38,8 +43,8 @@ def test_a_pass_outlives_the_peer_and_the_operator_but_not_the_incarnation():
     opened = gate(prefill, decode, outcomes={pair_of(prefill, decode): None})
     assert opened[:2] == (True, "Verified")
     written(prefill, opened)
-    assert gate(prefill) == gate(Member(prefill.pod, Unreachable("silence"))) == opened
-    assert not gate(Member(prefill.pod, report("two")), decode).ready
+    assert gate(prefill) == gate(FollowedPod(prefill.pod, Unreachable("silence"))) == opened
+    assert not gate(FollowedPod(prefill.pod, report("two")), decode).ready
 
 
 def test_it_fails_only_once_it_has_failed_with_every_peer():
@@ -53,7 +58,7 @@ def test_a_peer_that_has_not_answered_yet_is_not_absent():
     prefill = member("prefill")
     cache_gate = prefill.opened("CacheReady")
     prefill.pod["status"]["conditions"].append(as_condition(cache_gate, prefill.pod, "now"))
-    assert not gate(member("decode"), Member(prefill.pod, None)).ready
+    assert not gate(member("decode"), FollowedPod(prefill.pod, None)).ready
 
 
 @pytest.mark.parametrize(

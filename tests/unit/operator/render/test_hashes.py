@@ -1,30 +1,37 @@
 """Which edits replace which pods."""
 
+from typing import get_args
+
 import pytest
+from pydantic import BaseModel
 
 from pdserve_operator import render
 from pdserve_operator.api import Defaults, RoleSpec, Spec
-from pdserve_operator.api.names import DEFAULTS_ANNOTATION, POD_ROLES
+from pdserve_operator.api.names import MODEL_ROLES, POD_ROLES
 from pdserve_operator.objects import name_of
-from pdserve_operator.render.hashes import template_hash
+from pdserve_operator.render.hashes import replaced_by, template_hash
 from tests.unit.operator.builders import deployment
 
 EVERY_ROLE = set(POD_ROLES)
 MODEL_PODS = {"prefill", "decode"}
-EDITS = [
-    ({"model": {"name": "org/other"}}, EVERY_ROLE),
-    ({"model": {"name": "org/model", "revision": "v2"}}, EVERY_ROLE),
-    ({"model": {"name": "org/model", "servedName": "chat"}}, EVERY_ROLE),
-    ({"model": {"name": "org/model", "maxLength": 128}}, EVERY_ROLE),
-    ({"image": "registry.example/own:1"}, EVERY_ROLE),
-    ({"cache": {"dtype": "bfloat16"}}, EVERY_ROLE),
-    ({"cache": {"blockSize": 32}}, EVERY_ROLE),
-    ({"prefill": {"gpus": 0}, "decode": {"gpus": 0}}, EVERY_ROLE),
-    ({"speculative": {"method": "ngram"}}, EVERY_ROLE),
-    ({"transfer": {"backend": "nixl"}}, EVERY_ROLE),
+NEW_REVISIONS = [
+    ({"model": {"name": "org/other"}}, MODEL_PODS),
+    ({"model": {"name": "org/model", "revision": "v2"}}, MODEL_PODS),
+    ({"model": {"name": "org/model", "servedName": "chat"}}, MODEL_PODS),
+    ({"model": {"name": "org/model", "maxLength": 128}}, MODEL_PODS),
+    ({"image": "registry.example/own:1"}, MODEL_PODS),
+    ({"cache": {"dtype": "bfloat16"}}, MODEL_PODS),
+    ({"cache": {"blockSize": 32}}, MODEL_PODS),
+    ({"prefill": {"gpus": 0}, "decode": {"gpus": 0}}, MODEL_PODS),
+    ({"speculative": {"method": "ngram"}}, MODEL_PODS),
+    ({"transfer": {"backend": "nixl"}}, MODEL_PODS),
+    ({"model": {"name": "/models", "volume": {"hostPath": {"path": "/a"}}}}, MODEL_PODS),
+    ({"rollout": {"restartedAt": "now"}}, EVERY_ROLE),
+]
+WITHIN_A_REVISION = [
     ({"router": {"minHandoffChars": 0}}, {"router"}),
     ({"router": {"apiKeySecret": {"name": "keys"}}}, {"router"}),
-    ({"rollout": {"restartedAt": "now"}}, EVERY_ROLE),
+    ({"drainTimeoutSeconds": 5}, EVERY_ROLE),
     ({"model": {"name": "org/model", "tokenSecret": {"name": "hub"}}}, MODEL_PODS),
     ({"cache": {"size": "1Gi"}}, MODEL_PODS),
     ({"startupTimeoutSeconds": 60}, MODEL_PODS),
@@ -45,20 +52,44 @@ def sets_of(resource, defaults=None):
     return {role: render.replica_set(resource, role, defaults or Defaults()) for role in POD_ROLES}
 
 
-@pytest.mark.parametrize(("edit", "rolled"), EDITS)
+@pytest.mark.parametrize(("edit", "rolled"), NEW_REVISIONS + WITHIN_A_REVISION)
 def test_an_edit_renames_exactly_the_sets_whose_pods_it_changes(edit, rolled):
     before, after = sets_of(deployment()), sets_of(deployment(**edit))
     assert {role for role in POD_ROLES if name_of(before[role]) != name_of(after[role])} == rolled
     for role in EVERY_ROLE - rolled:
         assert before[role]["spec"]["template"] == after[role]["spec"]["template"]
     new_revision = render.revision(deployment().spec) != render.revision(deployment(**edit).spec)
-    assert new_revision == (rolled == EVERY_ROLE)
+    assert new_revision == ((edit, rolled) in NEW_REVISIONS)
 
 
-def test_the_drain_timeout_replaces_every_pod_within_its_revision():
-    before, after = deployment().spec, deployment(drainTimeoutSeconds=5).spec
-    assert render.revision(before) == render.revision(after)
-    assert all(template_hash(before, role) != template_hash(after, role) for role in POD_ROLES)
+def fields_of(model, prefix=""):
+    for field in model.model_fields.values():
+        kinds = (field.annotation, *get_args(field.annotation))
+        inner = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
+        path = prefix + field.alias
+        yield from fields_of(inner[0], f"{path}.") if inner else [path]
+
+
+def test_each_field_is_hashed_or_listed_as_replacing_nothing():
+    """A field that shapes a pod but is in no hash would never take effect."""
+    assert {path for path in fields_of(Spec) if not replaced_by(path)} == {
+        *("prefill.replicas", "decode.replicas", "router.replicas"),
+        *("router.service.type", "router.service.annotations"),
+        *("rollout.maxSurge", "rollout.maxUnavailable"),
+    }
+
+
+def edited_fields(edit, prefix=""):
+    for name, value in edit.items():
+        if (path := prefix + name) in fields_of(Spec):
+            yield path
+        else:
+            yield from edited_fields(value, f"{path}.")
+
+
+@pytest.mark.parametrize(("edit", "rolled"), [e for e in NEW_REVISIONS + WITHIN_A_REVISION if e[1]])
+def test_the_manual_names_the_roles_that_an_edit_replaces(edit, rolled):
+    assert {role for path in edited_fields(edit) for role in replaced_by(path)} == rolled
 
 
 def test_another_volume_is_another_revision():
@@ -70,16 +101,15 @@ def test_another_volume_is_another_revision():
 
 
 def test_hashes_are_pinned():
-    """A change here replaces every user's pods when they upgrade the operator."""
+    """A change here replaces every user's model pods when they upgrade the operator."""
     spec = deployment(
         cache={"dtype": "block_wise_fp8", "size": "1Gi"},
         decode={"resources": {"limits": {"cpu": 2}}, "args": ["--threads", "2"]},
     ).spec
     assert render.revision(spec) == "b554f54881"
-    assert [template_hash(spec, role) for role in POD_ROLES] == [
+    assert [template_hash(spec, role, "b554f54881") for role in MODEL_ROLES] == [
         "31ae0042a4",
         "1630fd4552",
-        "d5087ed372",
     ]
 
 
@@ -96,37 +126,5 @@ def test_a_field_added_later_changes_no_hash():
 
     today = deployment(decode={"resources": {"limits": {"cpu": 2}}}).spec
     later = LaterSpec.model_validate(today.model_dump())
-    assert template_hash(later, "decode") == template_hash(today, "decode")
-
-
-OLD_CHART = Defaults.model_validate({"runtimeGpuImage": "gpu:1", "runtimeImage": "cpu:1"})
-NEW_CHART = Defaults.model_validate({"runtimeGpuImage": "gpu:2", "runtimeImage": "cpu:2"})
-
-
-def live_sets():
-    sets = list(sets_of(deployment(), OLD_CHART).values())
-    for replica_set in sets:
-        replica_set["metadata"]["creationTimestamp"] = "2026-01-01T00:00:00Z"
-    return sets
-
-
-def test_a_revision_keeps_its_defaults_through_an_edit_to_one_role():
-    edited = deployment(decode={"maxSequences": 4})
-    assert render.pinned_defaults(edited, live_sets(), NEW_CHART) == OLD_CHART
-
-
-def test_a_new_revision_takes_the_charts_defaults():
-    restarted = deployment(rollout={"restartedAt": "now"})
-    assert render.pinned_defaults(restarted, live_sets(), NEW_CHART) == NEW_CHART
-
-
-@pytest.mark.parametrize("damage", ["{", "{}"])
-def test_a_damaged_record_is_read_from_a_sibling(damage):
-    sets = live_sets()
-    sets[0]["metadata"]["annotations"][DEFAULTS_ANNOTATION] = damage
-    assert render.pinned_defaults(deployment(), sets, NEW_CHART) == OLD_CHART
-
-
-def test_only_defaults_that_would_change_a_pod_are_pending():
-    assert render.pending_defaults(deployment(), OLD_CHART, NEW_CHART) == ["runtimeGpuImage"]
-    assert render.pending_defaults(deployment(image="own:1"), OLD_CHART, NEW_CHART) == []
+    assert template_hash(later, "decode", "r") == template_hash(today, "decode", "r")
+    assert render.revision(later) == render.revision(today)

@@ -169,10 +169,10 @@ def test_an_old_pod_that_is_lost_in_a_stall_is_replaced(role, revision, spare, c
     assert cluster.sets[f"a/{role}/0"].ready == 1
 
 
-def planned(old, *, decode=2, router=1, **new):
+def planned(old, new=None, *, decode=2):
     return plan(
-        budgets=budgets(RolloutSpec(), {"prefill": 0, "decode": decode, "router": router}),
-        current={r: SetState(name=r, role=r, revision="b", **new.get(r, {})) for r in POD_ROLES},
+        budgets=budgets(RolloutSpec(), {"prefill": 0, "decode": decode, "router": 1}),
+        current={r: SetState(name=r, role=r, revision="b") for r in POD_ROLES} | (new or {}),
         old=[
             SetState(name=f"old {r}", role=r, revision="a", **fields) for r, fields in old.items()
         ],
@@ -184,10 +184,13 @@ def test_old_pods_are_kept_through_a_blip():
     assert (result["old decode"], result["decode"]) == (2, 1)
 
 
-def test_routers_are_replaced_only_for_a_revision_that_serves():
+def test_new_routers_start_before_old_ones_go_and_wait_for_no_model_pod():
     old = {role: {"replicas": 1, "ready": 1} for role in ("decode", "router")}
-    assert (planned(old)["old router"], planned(old)["router"]) == (1, 0)
-    assert (planned(old, router=4)["old router"], planned(old, router=4)["router"]) == (4, 0)
+    assert (planned(old)["old router"], planned(old)["router"]) == (1, 1)
+    working = {
+        "router": SetState(name="router", role="router", revision="", replicas=1, ready=1, proven=1)
+    }
+    assert planned(old, working)["old router"] == 0
     assert planned(old, decode=0)["old router"] == 0
 
 

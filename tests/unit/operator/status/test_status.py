@@ -5,19 +5,12 @@ import pytest
 from pdserve_operator.api.names import POD_ROLES
 from pdserve_operator.fleet.diagnosis import Finding, pod_failure
 from pdserve_operator.fleet.sets import PodSet, is_recovering, pod_sets
+from pdserve_operator.objects import slim
 from pdserve_operator.rollout.intent import Target
 from pdserve_operator.status import build_status
-from tests.unit.operator.builders import pod
+from tests.unit.operator.builders import pod, pod_set
 
 PARENT = {"metadata": {"name": "chat", "namespace": "team", "generation": 3}}
-
-
-def replica_set(role, name=None, conditions=()):
-    return {
-        "metadata": {"name": name or role, "labels": {}},
-        "spec": {"replicas": 1, "selector": {"matchLabels": {"pdserve.dev/role": role}}},
-        "status": {"conditions": list(conditions)},
-    }
 
 
 def status_of(*, old=(), parent=PARENT, blocker=None, replicas=None, pending=(), **pods):
@@ -25,7 +18,7 @@ def status_of(*, old=(), parent=PARENT, blocker=None, replicas=None, pending=(),
     sets = list(old)
     for role in POD_ROLES:
         given = pods.get(role, [pod(ready=True)])
-        sets.append(given if isinstance(given, PodSet) else PodSet(replica_set(role), given))
+        sets.append(given if isinstance(given, PodSet) else pod_set(role, given))
     target = Target(
         revision="r",
         replicas=dict.fromkeys(POD_ROLES, 1) | (replicas or {}),
@@ -82,7 +75,7 @@ def test_a_pods_failure_reaches_every_condition(failing, reason, detail):
 
 def test_a_refused_pod_is_reported():
     refusal = {"type": "ReplicaFailure", "status": "True", "message": "exceeded quota"}
-    status = status_of(decode=PodSet(replica_set("decode", conditions=[refusal]), []))
+    status = status_of(decode=pod_set("decode", conditions=[refusal]))
     assert status.reason == "PodCreateFailed"
     assert "exceeded quota" in status.message
 
@@ -98,8 +91,16 @@ def test_a_starting_pod_says_what_it_waits_for():
     assert status.message == "p: allocating"
 
 
+def test_a_pod_that_is_kept_from_the_scheduler_names_what_holds_it():
+    held = pod() | {"kind": "Pod", "status": {}}
+    held["spec"]["schedulingGates"] = [{"name": "example.com/queue"}]
+    status = status_of(decode=[slim(held)])
+    assert status.reason == "Starting"
+    assert status.message.endswith("scheduling gates are removed: example.com/queue")
+
+
 def test_old_pods_that_serve_do_not_make_a_rollout_complete():
-    old = [PodSet(replica_set("decode", "old"), [pod(ready=True)])]
+    old = [pod_set("decode", [pod(ready=True)], name="old")]
     status = status_of(old=old, decode=[waiting("ErrImagePull")])
     assert holding(status).keys() == {"Ready", "Progressing", "Degraded"}
     assert status.reason == "ImagePullFailed"
@@ -109,7 +110,7 @@ def test_old_pods_that_serve_do_not_make_a_rollout_complete():
 
 def test_a_lack_of_gpus_is_a_failure_only_once_no_old_pod_is_about_to_free_one():
     pending = [unschedulable("1 Insufficient nvidia.com/gpu.")]
-    old = PodSet(replica_set("decode", "old"), [pod(ready=True)])
+    old = pod_set("decode", [pod(ready=True)], name="old")
     stalled = status_of(old=[old], decode=pending)
     assert holding(stalled)["Progressing"] == "InsufficientGPU"
     assert "rollout.maxUnavailable" in stalled.conditions[1].message
@@ -144,7 +145,10 @@ def test_only_owned_and_unfinished_pods_count():
         obj["metadata"] |= {"uid": uid, "creationTimestamp": "", "ownerReferences": owners}
         return obj
 
-    sets = [owned(replica_set("decode", n), n, o) for n, o in [("a", "us"), ("b", "others")]]
+    sets = [
+        owned(pod_set("decode", name=n).replica_set, n, o)
+        for n, o in [("a", "us"), ("b", "others")]
+    ]
     pods = [owned(pod(name), name, owner) for name, owner in [("1", "a"), ("2", "b"), ("3", "a")]]
     pods[2]["status"]["phase"] = "Failed"
     assert pod_sets("us", sets, pods) == [PodSet(sets[0], [pods[0]], [pods[2]])]
@@ -178,7 +182,7 @@ def test_an_eviction_is_reported_until_a_new_pod_is_ready(replaced, reason):
     evicted["status"] |= {"reason": "Evicted", "message": "low on ephemeral-storage"}
     evicted["metadata"]["creationTimestamp"] = at(1)
     successor["metadata"]["creationTimestamp"] = at(2)
-    status = status_of(decode=PodSet(replica_set("decode"), [successor], [evicted]))
+    status = status_of(decode=pod_set("decode", [successor], failed=[evicted]))
     assert status.reason == reason
     assert replaced or "Evicted: low on ephemeral-storage" in status.message
 

@@ -1,0 +1,67 @@
+"""Which ReplicaSets a spec asks for, given those that earlier releases or charts have created.
+
+A pod template is rendered once, when its set is created, so an operator never writes a template
+for an image older than itself. All pods of one revision run the same runtime image, so a new set
+that would get another image starts a new revision.
+"""
+
+from collections.abc import Sequence
+
+from pydantic import ValidationError
+from pydantic.alias_generators import to_camel
+
+from pdserve_operator.api import Defaults, PDDeployment
+from pdserve_operator.api.names import DEFAULTS_ANNOTATION, MODEL_ROLES
+from pdserve_operator.fleet.sets import PodSet
+from pdserve_operator.objects import digest
+from pdserve_operator.render.engines import ENGINE_PODS
+from pdserve_operator.render.hashes import revision, template_hash
+from pdserve_operator.render.replica_sets import replica_set, set_name
+
+_UNKNOWN_IMAGES = dict.fromkeys(("router_image", "runtime_image", "runtime_gpu_image"), "unknown")
+
+
+def current_revision(deployment: PDDeployment, live: Sequence[PodSet], chart: Defaults) -> str:
+    """The spec's revision hash, with a suffix if live pods have that hash and another image."""
+    spec, base = deployment.spec, revision(deployment.spec)
+    image_of = ENGINE_PODS[spec.engine].runtime_image
+    by_revision: dict[str, list[PodSet]] = {}
+    for pod_set in reversed(live):  # the newest first
+        if pod_set.role in MODEL_ROLES and pod_set.revision.partition("-")[0] == base:
+            by_revision.setdefault(pod_set.revision, []).append(pod_set)
+
+    for name, sets in by_revision.items():
+        wanted = {set_name(deployment, r, template_hash(spec, r, name)) for r in MODEL_ROLES}
+        if wanted <= {pod_set.name for pod_set in sets}:
+            return name  # no set has to be created, so the chart's image does not matter
+    for name, sets in by_revision.items():
+        if all(image_of(spec, _rendered_with(s, chart)) == image_of(spec, chart) for s in sets):
+            return name
+    return f"{base}-{digest(image_of(spec, chart), 6)}" if base in by_revision else base
+
+
+def pending_defaults(
+    deployment: PDDeployment, current: Sequence[PodSet], chart: Defaults
+) -> list[str]:
+    """The chart's defaults that have changed since these sets were made, and would change a pod."""
+
+    def template(pod_set: PodSet, **changed: object) -> object:
+        defaults = chart.model_copy(update=changed)
+        return replica_set(deployment, pod_set.role, defaults)["spec"]["template"]
+
+    pending = {
+        to_camel(field)
+        for pod_set in current
+        if pod_set.role in MODEL_ROLES
+        for field, was in _rendered_with(pod_set, chart)
+        if was != getattr(chart, field) and template(pod_set, **{field: was}) != template(pod_set)
+    }
+    return sorted(pending)
+
+
+def _rendered_with(pod_set: PodSet, chart: Defaults) -> Defaults:
+    """The defaults that a set recorded. If the record is lost, its images count as outdated."""
+    try:
+        return Defaults.model_validate_json(pod_set.annotation(DEFAULTS_ANNOTATION))
+    except ValidationError:
+        return chart.model_copy(update=_UNKNOWN_IMAGES)
