@@ -273,7 +273,10 @@ spec:
                   resources:
                     type: object
                     default: {}
-                    description: Requests and limits of the `runtime` container, GPUs aside.
+                    description: 'Requests and limits of the `runtime` container, GPUs aside. CPU and
+                      memory that have
+
+                      neither get a request of 100m and 512Mi.'
                     properties:
                       requests:
                         default: {}
@@ -357,7 +360,10 @@ spec:
                   resources:
                     type: object
                     default: {}
-                    description: Requests and limits of the `runtime` container, GPUs aside.
+                    description: 'Requests and limits of the `runtime` container, GPUs aside. CPU and
+                      memory that have
+
+                      neither get a request of 100m and 512Mi.'
                     properties:
                       requests:
                         default: {}

@@ -97,7 +97,8 @@ class RoleSpec(ApiModel):
     gpus: Annotated[int, Field(ge=0)] = 1
     """The nvidia.com/gpu request and limit of each pod. 0 runs on CPU."""
     resources: Resources = Resources()
-    """Requests and limits of the `runtime` container, GPUs aside."""
+    """Requests and limits of the `runtime` container, GPUs aside. CPU and memory that have
+    neither get a request of 100m and 512Mi."""
     max_sequences: Annotated[int, Field(ge=1)] = 32
     """The most requests that one pod works on at a time."""
     args: Args = []

@@ -17,6 +17,8 @@ from pdserve_runtime.contract import (
 SCRATCH = "/tmp"
 SMALL_REQUESTS = {"cpu": "50m", "memory": "128Mi"}  # of a router or a sidecar
 POD_IP = {"name": POD_IP_ENV, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+_REPORT_SECONDS = 30  # beyond a start's deadline, so that the pod can report the timeout itself
+_INT32_MAX = 2**31 - 1
 _STOP_SECONDS = 20  # beyond the drain, for the preStop hook before it and the exit after it
 
 
@@ -32,7 +34,12 @@ def our_ports() -> list[Object]:
     ]
 
 
-def liveness_probes(path: str) -> Object:
+def liveness_probes(path: str, start_seconds: int) -> Object:
+    """Liveness is judged only after the first answer, or a busy node would kill every start.
+
+    The startup probe passes once the process listens, long before its cache is ready, so it does
+    not delay the readiness probe.
+    """
     liveness = {
         "httpGet": {"path": path, "port": HTTP_PORT},
         "periodSeconds": 5,
@@ -40,17 +47,19 @@ def liveness_probes(path: str) -> Object:
         "failureThreshold": 6,
         "terminationGracePeriodSeconds": 2,  # a frozen process would sit out the whole drain
     }
-    return {"livenessProbe": liveness}
+    tries = min(start_seconds + _REPORT_SECONDS, _INT32_MAX)
+    startup = liveness | {"periodSeconds": 1, "failureThreshold": tries}
+    return {"startupProbe": startup, "livenessProbe": liveness}
 
 
-def probes() -> Object:
+def probes(start_seconds: int) -> Object:
     readiness = {
         "httpGet": {"path": "/readyz", "port": HTTP_PORT},
         "periodSeconds": 1,
         "timeoutSeconds": READY_HOLD_SECONDS + 1,
         "failureThreshold": 1,
     }
-    return {"readinessProbe": readiness} | liveness_probes("/livez")
+    return {"readinessProbe": readiness} | liveness_probes("/livez", start_seconds)
 
 
 def base_container(

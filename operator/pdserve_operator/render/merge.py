@@ -43,10 +43,14 @@ def overlay_pod(ours: Object, theirs: Object, path: str) -> Object:
 
 
 def keep_probes(ours: Object, merged: Object) -> None:
-    """A podTemplate may tune the timings of our probes, but not what they ask."""
+    """A podTemplate may tune our probes' timings. Only the startup probe may ask something else."""
     for probe in ("readinessProbe", "livenessProbe"):
         if probe in ours:
             merged[probe] = (merged.get(probe) or ours[probe]) | {"httpGet": ours[probe]["httpGet"]}
+    if "startupProbe" in ours:
+        startup = merged["startupProbe"] = dict(merged.get("startupProbe") or ours["startupProbe"])
+        if startup.keys() & {"exec", "tcpSocket", "grpc"}:  # a probe may have only one handler
+            startup.pop("httpGet", None)
 
 
 def strategic_merge(base: Object, patch: Object, path: str) -> Object:

@@ -1,12 +1,20 @@
 """The pod of a prefill or decode replica: what its engine needs, and what every engine gets."""
 
-from pdserve_operator.api import Defaults, PDDeployment, RoleSpec
-from pdserve_operator.api.names import CACHE_READY_GATE, GPU_RESOURCE, TRANSFER_GATE
+from pdserve_operator.api import Defaults, PDDeployment
+from pdserve_operator.api.names import (
+    CACHE_READY_GATE,
+    GPU_RESOURCE,
+    RUNTIME_CONTAINER,
+    TRANSFER_GATE,
+)
 from pdserve_operator.objects import Object
 from pdserve_operator.render.config import pod_config
 from pdserve_operator.render.engines import ENGINE_PODS
 from pdserve_operator.render.merge import overlay_pod
 from pdserve_runtime.contract import Role
+
+# A pod with no requests gets almost no CPU on a busy node, and is the first to be evicted.
+_DEFAULT_REQUESTS = {"cpu": "100m", "memory": "512Mi"}
 
 
 def model_pod(deployment: PDDeployment, role: Role, defaults: Defaults, revision: str) -> Object:
@@ -14,7 +22,9 @@ def model_pod(deployment: PDDeployment, role: Role, defaults: Defaults, revision
     engine = ENGINE_PODS[spec.engine]
     pod = engine.pod(spec, pod_config(deployment, role, revision), defaults)
     (container,) = pod["containers"]
-    container |= _without_empty({"args": list(role_spec.args), "resources": _resources(role_spec)})
+    container |= _without_empty({"args": list(role_spec.args)})
+    gpus = {GPU_RESOURCE: str(role_spec.gpus)} if role_spec.gpus else {}
+    container["resources"] = {kind: amounts | gpus for kind, amounts in role_spec.resources}
     pod["automountServiceAccountToken"] = False
     pod["readinessGates"] = [{"conditionType": gate} for gate in (CACHE_READY_GATE, TRANSFER_GATE)]
     pod |= _without_empty(
@@ -28,14 +38,19 @@ def model_pod(deployment: PDDeployment, role: Role, defaults: Defaults, revision
     path = f"spec.{role}.podTemplate.spec"
     merged = overlay_pod(pod, role_spec.pod_template.spec, path)
     engine.protect(pod, merged, path)
+    if "resources" not in merged:  # else the podTemplate gives requests for the pod as a whole
+        _request_by_default(merged)
     return merged
 
 
-def _resources(role: RoleSpec) -> Object:
-    gpus = {GPU_RESOURCE: str(role.gpus)} if role.gpus else {}
-    return _without_empty(
-        {"requests": role.resources.requests | gpus, "limits": role.resources.limits | gpus}
-    )
+def _request_by_default(pod: Object) -> None:
+    """Kubernetes takes a limit as the request, so a default is added only where there is none."""
+    container = next(c for c in pod["containers"] if c["name"] == RUNTIME_CONTAINER)
+    given = container.get("resources", {})
+    limits = given.get("limits", {})
+    requests = {name: value for name, value in _DEFAULT_REQUESTS.items() if name not in limits}
+    requests |= given.get("requests", {})
+    container["resources"] = _without_empty(given | {"requests": requests})
 
 
 def _without_empty(fields: Object) -> Object:

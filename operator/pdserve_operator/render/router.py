@@ -18,12 +18,13 @@ from pdserve_runtime.contract import API_KEY_ENV, ROUTER_COMMAND
 _RBAC = "rbac.authorization.k8s.io"
 # kube-proxy still sends new connections for a moment after a pod is told to stop.
 _UNLISTING_SECONDS = 5
+_START_SECONDS = 1800  # fixed, so that an edit to startupTimeoutSeconds replaces no router
 
 
 def router_pod(deployment: PDDeployment, defaults: Defaults) -> Object:
     image, config = defaults.router_image, router_config(deployment)
     container = base_container(ROUTER_CONTAINER, image, ROUTER_COMMAND, config, defaults)
-    container |= {"ports": our_ports()} | probes()
+    container |= {"ports": our_ports()} | probes(_START_SECONDS)
     if secret := deployment.spec.router.api_key_secret:
         source = {"secretKeyRef": secret.model_dump()}
         container["env"].append({"name": API_KEY_ENV, "valueFrom": source})

@@ -70,7 +70,10 @@ def test_the_supervisor_is_a_sidecar_that_holds_nothing_back():
     spec = pod_template(defaults=CHART, **FASTDEPLOY, model={"name": "/m", "servedName": "-$(A)"})
     (sidecar,), (runtime,) = spec["spec"]["initContainers"], spec["spec"]["containers"]
     assert (sidecar["restartPolicy"], sidecar["image"]) == ("Always", CHART.router_image)
-    assert not {"startupProbe", "readinessProbe", "lifecycle"} & sidecar.keys()
+    assert not {"readinessProbe", "lifecycle"} & sidecar.keys()
+    assert sidecar["startupProbe"]["httpGet"]["path"] == "/status", (
+        "it must not wait for the engine"
+    )
     assert "gpu" not in json.dumps(sidecar["resources"])
     assert {"readinessProbe", "livenessProbe", "lifecycle"} <= runtime.keys()
     assert sidecar["volumeMounts"] == runtime["volumeMounts"]

@@ -18,7 +18,7 @@ from pdserve_runtime.contract import (
 def _pod(spec: Spec, config: PodConfig, defaults: Defaults) -> Object:
     image = _runtime_image(spec, defaults)
     container = base_container(RUNTIME_CONTAINER, image, SUPERVISOR_COMMAND, config, defaults)
-    container |= probes()
+    container |= probes(spec.startup_timeout_seconds)
     container["lifecycle"] = {"preStop": {"exec": {"command": list(PRE_STOP_COMMAND)}}}
     container["ports"] = [*our_ports(), {"name": "transfer", "containerPort": TRANSFER_PORT}]
     container["env"] += [

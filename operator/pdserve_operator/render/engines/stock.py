@@ -73,7 +73,7 @@ def _pod(launcher: _Launcher, spec: Spec, config: PodConfig, defaults: Defaults)
     sidecar["volumeMounts"].append(_SHARED_MEMORY)
     sidecar |= {"restartPolicy": "Always", "ports": our_ports()}
     # /livez reports on the engine, so the sidecar's own probe asks /status, which never fails.
-    sidecar |= liveness_probes("/status")
+    sidecar |= liveness_probes("/status", spec.startup_timeout_seconds)
 
     pod = base_pod(_engine_container(spec, launch, defaults), spec, defaults)
     pod["initContainers"] = [fetch, sidecar] if needs_hub(spec) else [sidecar]
@@ -98,7 +98,7 @@ def _engine_container(spec: Spec, launch: StockLaunch, defaults: Defaults) -> Ob
     container["volumeMounts"].append(_SHARED_MEMORY)
     container["securityContext"]["readOnlyRootFilesystem"] = False  # an engine may write anywhere
     hook = {"exec": {"command": ["python", "-I", "-S", "-c", _ASK_TO_DRAIN]}}
-    return container | probes() | {"lifecycle": {"preStop": hook}}
+    return container | probes(spec.startup_timeout_seconds) | {"lifecycle": {"preStop": hook}}
 
 
 def _protect(ours: Object, merged: Object, path: str) -> None:

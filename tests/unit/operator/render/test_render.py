@@ -4,9 +4,10 @@ import pytest
 
 from pdserve_operator import render
 from pdserve_operator.api import Defaults
-from pdserve_operator.api.names import SERVICE_NAME_PATTERN
+from pdserve_operator.api.names import POD_ROLES, SERVICE_NAME_PATTERN
 from pdserve_operator.objects import name_of
 from pdserve_runtime.contract import CONFIG_ENV, PodConfig, RouterConfig
+from tests.unit.operator.api.invalid_specs import FASTDEPLOY
 from tests.unit.operator.builders import deployment, pod_template
 
 CHART = Defaults.model_validate(
@@ -40,7 +41,7 @@ def test_a_gpu_pod_requests_its_gpu_beside_the_users_resources():
     template = pod_template(defaults=CHART, decode={"resources": {"requests": {"cpu": 2}}})
     assert main_container(template)["image"] == "gpu:1"
     assert main_container(template)["resources"] == {
-        "requests": {"cpu": "2", "nvidia.com/gpu": "1"},
+        "requests": {"cpu": "2", "memory": "512Mi", "nvidia.com/gpu": "1"},
         "limits": {"nvidia.com/gpu": "1"},
     }
     assert PodConfig.model_validate_json(env_of(template)[CONFIG_ENV]).device == "gpu"
@@ -49,7 +50,41 @@ def test_a_gpu_pod_requests_its_gpu_beside_the_users_resources():
 def test_a_cpu_pod_requests_no_gpu():
     template = pod_template(defaults=CHART, prefill={"gpus": 0}, decode={"gpus": 0})
     assert main_container(template)["image"] == "cpu:1"
-    assert "resources" not in main_container(template)
+    assert main_container(template)["resources"] == {"requests": {"cpu": "100m", "memory": "512Mi"}}
+
+
+def test_no_default_request_stands_above_a_limit_however_that_is_given():
+    limits = {"limits": {"memory": "256Mi"}}
+    for role in (
+        {"resources": limits},
+        {"podTemplate": {"spec": {"containers": [{"name": "runtime", "resources": limits}]}}},
+        {"podTemplate": {"spec": {"resources": limits}}},
+    ):
+        assert "memory" not in main_container(pod_template(decode=role))["resources"]["requests"]
+
+
+@pytest.mark.parametrize("engine", [{}, FASTDEPLOY])
+@pytest.mark.parametrize("role", POD_ROLES)
+def test_no_liveness_probe_runs_before_a_start_has_had_its_time(role, engine):
+    pod = pod_template(role, startupTimeoutSeconds=900, **engine)["spec"]
+    probed = [c for c in pod["containers"] + pod.get("initContainers", []) if "livenessProbe" in c]
+    assert len(probed) == 1 + bool(engine and role != "router")
+    for container in probed:
+        startup = container["startupProbe"]
+        assert startup["httpGet"] == container["livenessProbe"]["httpGet"]
+        assert startup["periodSeconds"] == 1 and startup["failureThreshold"] >= 900
+
+
+def test_a_startup_probe_in_a_pod_template_may_have_its_own_handler():
+    def merged(probe):
+        return main_container(overlaid(containers=[{"name": "runtime", "startupProbe": probe}]))[
+            "startupProbe"
+        ]
+
+    ours = main_container(overlaid())["startupProbe"]
+    assert merged(None) == ours
+    assert merged({"periodSeconds": 9}) == ours | {"periodSeconds": 9}
+    assert merged({"tcpSocket": {"port": 8000}}).keys() & {"httpGet", "tcpSocket"} == {"tcpSocket"}
 
 
 @pytest.mark.parametrize(
@@ -152,6 +187,10 @@ def test_a_pod_template_cannot_remove_labels_gates_or_probes():
         ({"containers": [{"image": "a"}]}, r"containers\[0\]: needs a name"),
         ({"containers": [{"name": "main"}]}, "containers: 'main' has no image"),
         ({"containers": None}, "containers: cannot remove the container 'runtime'"),
+        (
+            {"containers": [{"name": "runtime", "resources": {"limits": 1}}]},
+            r"containers\[0\].resources.limits: must be a mapping",
+        ),
         ({"securityContext": "none"}, "securityContext: must be a mapping"),
     ],
 )
