@@ -1,6 +1,5 @@
 """Parses YAML and JSON files as kubectl does, which is not quite as PyYAML does."""
 
-import codecs
 import json
 import re
 from collections.abc import Hashable, Iterator
@@ -9,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.reader import ReaderError
 
 _TAG = "tag:yaml.org,2002:"
 _TRUE, _FALSE = (
     "y Y yes Yes YES on On ON true True TRUE",
     "n N no No NO off Off OFF false False FALSE",
 )
-# No dates and no base 60: 2026-01-02 and 1:30 are text.
+# kubectl's plain scalars. PyYAML's own would read 2026-01-02 as a date, and 1:30 as 90.
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "merge": r"<<",
@@ -50,7 +50,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _number(text: str) -> int | float:
-    """On its way through JSON, 2.0 becomes 2."""
+    """kubectl sends a manifest as JSON, in which 2.0 becomes 2."""
     value = float(text.replace("_", ""))
     return int(value) if value.is_integer() else value
 
@@ -64,15 +64,14 @@ _Loader.add_constructor(_TAG + "float", lambda _, node: _number(node.value))
 def read_documents(path: Path) -> list[object]:
     try:
         data = path.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        # kubectl also takes several JSON objects in a row, which is not YAML.
         with suppress(ValueError):
-            return list(_json_stream(text))  # it may be indented with tabs, which YAML refuses
-        return list(yaml.load_all(text, _Loader))
+            return list(_json_stream(data.decode(json.detect_encoding(data))))
+        return list(yaml.load_all(data, _Loader))
     except OSError as error:
         raise ManifestError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise ManifestError(f"{path}: not UTF-8 text at position {error.start}") from None
+    except ReaderError as error:
+        raise ManifestError(f"{path}: not UTF-8 text at position {error.position}") from None
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ManifestError(f"{path}{line}: {error.problem}") from None

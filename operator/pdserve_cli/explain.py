@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pdserve_cli.tables import columns, size
+from pydantic import ByteSize
+
+from pdserve_cli.tables import columns
 from pdserve_operator.api import PDDeployment, RoleSpec
 from pdserve_operator.api.names import MODEL_ROLES
 from pdserve_operator.api.quantity import to_bytes
@@ -34,7 +36,7 @@ class Estimate:
 @dataclass(frozen=True)
 class Cost:
     text: str
-    fits: bool  # in each role, with the spec's own type, on at least one of the memories tried
+    fits: bool  # whether each role's cache, of the spec's own type, fits one of the memories tried
 
 
 def explain(deployment: PDDeployment, gpu_memory: str | None, folder: Path | None) -> Cost:
@@ -66,13 +68,17 @@ def _role(
     role_spec, config = deployment.spec.role(role), pod_config(deployment, role)
     chunk, asked = parse_options(role_spec.args).prefill_chunk, config.cache.dtype
     memories = _memories(role_spec, gpu_memory)
-    fixed = size(weight_bytes(model, config.device)), size(reserve_bytes(model, config, chunk))
+    fixed = _size(weight_bytes(model, config.device)), _size(reserve_bytes(model, config, chunk))
     for label, memory in memories.items():
         for dtype in (asked, "auto" if asked == _FP8 else _FP8):
             cache = config.cache.model_copy(update={"dtype": dtype})
             found = _cache(model, config.model_copy(update={"cache": cache}), chunk, memory)
             cells = (role, label, *fixed, dtype + " *" * (dtype == asked), *found.cells)
             yield Estimate(cells, found.problem, dtype == asked and not found.problem)
+
+
+def _size(count: int) -> str:
+    return ByteSize(count).human_readable(separator=" ")
 
 
 def _memories(role: RoleSpec, gpu_memory: str | None) -> dict[str, Memory]:
@@ -95,4 +101,4 @@ def _cache(model: Model, config: PodConfig, chunk: int, memory: Memory) -> Estim
         return Estimate((per_token, "-", "-", "-"), str(error))
     tokens = layout.usable_blocks * layout.block_size
     sequences = layout.usable_blocks // blocks_for(model.max_length, layout.block_size)
-    return Estimate((per_token, size(layout.nbytes), f"{tokens:,}", f"{sequences:,}"))
+    return Estimate((per_token, _size(layout.nbytes), f"{tokens:,}", f"{sequences:,}"))

@@ -52,7 +52,7 @@ def run(deployment: PDDeployment, port: int) -> None:
 
 
 def _programs(deployment: PDDeployment, port: int) -> list[Program]:
-    """The model pods, then the router."""
+    """One program for each model pod, and the router's last."""
     spec = deployment.spec
     if not spec.abilities.embedded:
         raise LocalError(f"spec.engine is {spec.engine}, which runs only from its image, in a pod")
@@ -88,7 +88,7 @@ def _programs(deployment: PDDeployment, port: int) -> list[Program]:
 
 
 def _gpus(count: int) -> list[str]:
-    """One for each pod. A pod left without one fails with that cause."""
+    """A GPU for each pod. A pod for which none is left gets "", and fails with NoCudaDevice."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return list(map(str, range(count))) if visible is None else visible.split(",") + [""] * count
 
@@ -119,14 +119,14 @@ async def _serve(programs: list[Program]) -> None:
 
 
 async def _run(program: Program) -> None:
-    """Shows the program's output under its name. Its end is an error: there is no kubelet."""
+    """Shows a program's output under its name. Its exit is an error, as nothing restarts it."""
     typer.echo(f"{program.name} is at http://{HOST}:{program.port}")
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, *program.command[1:]),
         env={FORMAT_ENV: "text"} | os.environ | program.env,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
-        limit=1 << 24,  # a longer line would end the reading
+        limit=1 << 24,  # asyncio fails on a line that is longer than this
         start_new_session=True,
         preexec_fn=die_with_parent,
     )
@@ -139,7 +139,7 @@ async def _run(program: Program) -> None:
         raise LocalError(f"{program.name} exited with code {await process.wait()}: {last}")
     finally:
         with suppress(ProcessLookupError):
-            process.send_signal(signal.SIGINT)  # SIGTERM would drain
+            process.send_signal(signal.SIGINT)  # SIGTERM would first wait for a drain
             try:
                 await asyncio.wait_for(process.communicate(), _STOP_SECONDS)
             except TimeoutError:
@@ -147,7 +147,7 @@ async def _run(program: Program) -> None:
 
 
 async def _announce(url: str) -> None:
-    """The pods' own start-up deadline ends this wait."""
+    """Prints the endpoint once it is ready. The pods' start-up deadline bounds the wait."""
     async with aiohttp.ClientSession(raise_for_status=True) as http:
         while True:
             with suppress(aiohttp.ClientError, TimeoutError):

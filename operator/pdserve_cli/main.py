@@ -126,7 +126,7 @@ def local(
 
     with _problems_of(file):
         deployment = load_deployment(file, name)
-        children(deployment, _parse_defaults("{}"))  # refuses what the operator would
+        children(deployment, _parse_defaults("{}"))  # raises for a spec that the operator refuses
 
     from pdserve_cli.local import run
 
@@ -173,8 +173,9 @@ def operator(
         resync_seconds=resync_seconds,
     )
     logs.configure("operator")
-    logging.getLogger("kopf").setLevel(logging.WARNING)  # it has a line for every event
-    logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)  # it wants the signals
+    logging.getLogger("kopf").setLevel(logging.WARNING)  # kopf logs a line for every event
+    # kopf warns that it cannot handle signals from its thread, but the operator handles them.
+    logging.getLogger("kopf._core.reactor.running").setLevel(logging.ERROR)
     try:
         with ungrouped():
             asyncio.run(run(settings))
@@ -185,7 +186,7 @@ def operator(
 def kubectl_plugin() -> None:
     """`kubectl pd` is `pdserve` without `operator`, and with `status` as its default command."""
     known = {command.callback.__name__ for command in app.registered_commands if command.callback}
-    known.remove("operator")  # a likely name, and a second operator would fight the first
+    known.remove("operator")  # this word is likelier the name of a PDDeployment
     words = sys.argv[1:]
     takes_a_value = {"-n", "--namespace", "-o", "--output", "--context", "--kubeconfig"}
     for index, word in enumerate(words):

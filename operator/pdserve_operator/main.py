@@ -35,7 +35,7 @@ class Settings:
 
 
 async def run(settings: Settings) -> None:
-    # One long poll per model pod, so the pool has no limit.
+    # Each model pod holds one long poll open, so the connection pool has no limit.
     async with (
         connect() as kube,
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as pods,
@@ -102,7 +102,7 @@ async def _health(controller: Controller, port: int) -> AsyncIterator[None]:
 
 
 async def _wait_for_crds(kube: Kube, namespace: str | None) -> None:
-    """kopf looks for them once, and the chart creates them at the same time as this pod."""
+    """kopf looks for the CRDs only once, and the chart creates them together with this pod."""
     deadline = time.monotonic() + _CRD_WAIT_SECONDS
     for kind in (KIND, SCALER_KIND):
         while True:

@@ -1,6 +1,7 @@
 {{- if include "pdserve.hasAdmissionPolicy" . }}
 {{- $name := printf "%s-%s-services" .Release.Namespace .Release.Name }}
-# Or the operator would open a node port, or order a load balancer, for someone who may not.
+# Without this policy, the operator would open a node port or order a load balancer
+# for a user who has no right to create Services.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

@@ -22,7 +22,7 @@ spec:
     matchExpressions:
       - {key: pdserve.dev/deployment, operator: Exists}
   podMetricsEndpoints:
-    {{- /* Ours, and FastDeploy's own. */}}
+    {{- /* The port `admin` has our metrics, and `metrics` a stock engine's own. */}}
     {{- range list "admin" "metrics" }}
     - port: {{ . }}
       interval: {{ $.Values.monitoring.interval }}
@@ -45,7 +45,7 @@ spec:
   podMetricsEndpoints:
     - port: health
       interval: {{ .Values.monitoring.interval }}
-      honorLabels: true # `namespace` is the PDDeployment's
+      honorLabels: true # keeps the PDDeployment's `namespace`, not the operator's
 {{- end }}
 
 {{- if .Values.monitoring.alerts }}

@@ -34,7 +34,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  # Readiness gates.
+  # The operator sets readiness gates in the pods' status.
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]

@@ -1,4 +1,4 @@
-"""What the command reads. All of it comes through the API server."""
+"""Reads what `pdserve status` shows, all of it through the API server."""
 
 import http.client
 import json
@@ -45,14 +45,14 @@ class Cluster:
         return self._list("Pod", namespace, labelSelector=selector)
 
     def download_progress(self, pod: Object) -> str | None:
-        """The init container that downloads has no port, so its log is all that there is."""
+        """The last log line of the init container that downloads, which has no port to ask."""
         path = resource_path("Pod", pod["metadata"]["namespace"], name_of(pod), "log")
         with suppress(ApiError, KeyError, TypeError, ValueError):
             return str(self._get(path, container=FETCH_CONTAINER, tailLines=1)["message"])
         return None
 
     def statuses(self, pods: list[Object]) -> dict[str, PodStatus | str]:
-        """By uid: what each pod says of itself, or why it could not be asked."""
+        """What each pod says of itself, or why it could not be asked, by the pod's uid."""
         found: dict[str, PodStatus | str] = {}
         waiting: queue.SimpleQueue[Object] = queue.SimpleQueue()
         for pod in pods:
@@ -63,7 +63,7 @@ class Cluster:
                 while pod := waiting.get_nowait():
                     found[uid_of(pod)] = self._status(pod)
 
-        # Not a pool, which would wait at exit for a tunnel that hangs: opening one has no deadline.
+        # Opening a tunnel has no deadline, and a thread pool would wait at exit for one that hangs.
         workers = [threading.Thread(target=work, daemon=True) for _ in pods[:_TUNNELS]]
         deadline = time.monotonic() + _SECONDS + len(pods) / _TUNNELS
         for worker in workers:
@@ -73,8 +73,10 @@ class Cluster:
         return {uid_of(pod): found.get(uid_of(pod), "no answer in time") for pod in pods}
 
     def _status(self, pod: Object) -> PodStatus | str:
-        """By port-forward and not by proxy, which the NetworkPolicy would stop."""
-        api = client.CoreV1Api(client.ApiClient(self._settings))  # a tunnel patches its client
+        """Asks by port-forward, since the NetworkPolicy would stop the API server's proxy."""
+        api = client.CoreV1Api(
+            client.ApiClient(self._settings)
+        )  # a tunnel alters the client it gets
         place = name_of(pod), pod["metadata"]["namespace"]
         link = http.client.HTTPConnection("localhost")
         try:

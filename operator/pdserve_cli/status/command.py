@@ -1,4 +1,4 @@
-"""Gathers a report, once or again and again."""
+"""Gathers and prints the report of `pdserve status`, once or at each change."""
 
 import time
 from collections import defaultdict
@@ -16,7 +16,7 @@ from pdserve_operator.kube.client import ApiError
 from pdserve_operator.objects import Key, Object, name_of, uid_of
 from pdserve_operator.readiness.gate import has_gate, running_instance
 
-_WATCH_SECONDS = 2  # a poll, since cache use and progress cause no event
+_WATCH_SECONDS = 2  # the command polls, since cache use and progress cause no event
 
 
 def show(cluster: Cluster, namespace: str | None, name: str | None, *, as_json: bool) -> None:
@@ -36,7 +36,7 @@ def watch(cluster: Cluster, namespace: str | None, name: str | None, *, as_json:
             shown, failed = str(error), True
         if shown != last:
             if not (as_json or failed):
-                Console().clear()  # only a terminal
+                Console().clear()  # this does nothing unless the output is a terminal
             typer.echo(shown if as_json else f"{shown}\n", err=failed)
             last = shown
         time.sleep(_WATCH_SECONDS)

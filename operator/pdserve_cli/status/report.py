@@ -76,7 +76,7 @@ def deployment_report(deployment: Object, pods: list[PodReport]) -> DeploymentRe
     serves = ready.get("status") == "True"
     if status.get("observedGeneration") != metadata["generation"]:
         reason, message = "NotObserved", "the operator has not seen this spec yet"
-    # With the operator down, the stored condition outlives the pods.
+    # While the operator is down, the stored Ready condition stays True even with no pod left.
     if serves and (lost := {"decode", "router"} - {pod.role for pod in pods if pod.ready}):
         serves, reason = False, "NotObserved"
         message = f"no {min(lost)} pod is Ready, which the operator has not seen yet"

@@ -13,7 +13,7 @@ from pydantic_core import PydanticCustomError
 class Rule:
     """A check across fields, stated twice: in CEL for the API server, in Python for files."""
 
-    field: str  # the one to blame, as a path from the model that holds the rule
+    field: str  # the field that the error names, as a path from the model that holds the rule
     message: str
     cel: str
     holds: Callable[[Any], bool]
@@ -35,7 +35,7 @@ class ApiModel(BaseModel):
         strict=True,
         frozen=True,
         json_schema_extra=_add_cel_rules,
-        use_attribute_docstrings=True,  # they become the text of `kubectl explain`
+        use_attribute_docstrings=True,  # fields' docstrings are the text of `kubectl explain`
     )
 
     rules: ClassVar[tuple[Rule, ...]] = ()

@@ -21,11 +21,11 @@ TEMPLATE_ANNOTATION = f"{GROUP}/template"
 DEFAULTS_ANNOTATION = f"{GROUP}/defaults"
 CACHE_READY_GATE = f"{GROUP}/cache-ready"
 TRANSFER_GATE = f"{GROUP}/transfer-verified"
-# Reasons of a closed gate that are no failure of the pod's own.
+# A closed gate with one of these reasons reports no failure. Any other reason names one.
 CACHE_NOT_READY = "CacheNotReady"
 NOT_RUNNING = "ContainerNotRunning"
 UNREACHABLE = "Unreachable"
-NO_FAILURE = frozenset({CACHE_NOT_READY, NOT_RUNNING, UNREACHABLE})  # any other reason is a cause
+NO_FAILURE = frozenset({CACHE_NOT_READY, NOT_RUNNING, UNREACHABLE})
 # Reasons of the transfer gate.
 NO_PEER = "NoPeer"
 NOT_CHECKED = "NotChecked"  # the engine cannot move a canary; only fingerprints were compared
@@ -34,7 +34,7 @@ TRANSFER_FAILED = "TransferFailed"
 TRANSFER_FAILURES = (FINGERPRINT_MISMATCH, TRANSFER_FAILED)
 
 RUNTIME_CONTAINER = "runtime"
-SUPERVISOR_CONTAINER = "supervisor"  # a sidecar, where the image of `runtime` is not ours
+SUPERVISOR_CONTAINER = "supervisor"  # the sidecar beside a stock engine
 FETCH_CONTAINER = "fetch"
 ROUTER_CONTAINER = "router"
 GPU_RESOURCE = "nvidia.com/gpu"

@@ -13,7 +13,7 @@ def _quantity(units: str, example: str) -> tuple[BeforeValidator, WithJsonSchema
     pattern = f"^{_NUMBER}({units})?$"
 
     def to_text(value: object) -> str:
-        # A CRD's schema has no type for "number or string", so 0.5 needs its quotes.
+        # A CRD's schema has no type for "number or string", so 0.5 must be quoted.
         if type(value) not in (int, str) or not re.fullmatch(pattern, str(value)):
             raise ValueError(f"must be a whole number or a string such as {example}")
         return str(value)
@@ -25,7 +25,7 @@ def _quantity(units: str, example: str) -> tuple[BeforeValidator, WithJsonSchema
 _any_check, _any_schema = _quantity(f"m|{_WHOLE_UNITS}", '"500m", "0.5" or "2Gi"')
 Quantity = Annotated[str, _any_check, _any_schema]
 
-# No "m": 512m is half a byte, and always a slip for 512M.
+# A size may not end in "m": 512m is half a byte, and always a slip for 512M.
 _bytes_check, _bytes_schema = _quantity(_WHOLE_UNITS, '"512Mi" or "2G"')
 ByteQuantity = Annotated[str, _bytes_check, _bytes_schema]
 
@@ -35,7 +35,7 @@ def is_byte_quantity(text: str) -> bool:
 
 
 def to_bytes(quantity: str) -> int:
-    # Importing the client takes half a second, which most runs of the CLI can do without.
+    # The Kubernetes client is imported late, since that takes half a second.
     from kubernetes.utils.quantity import parse_quantity
 
     return int(parse_quantity(quantity))  # type: ignore[no-untyped-call]

@@ -36,5 +36,5 @@ class PDDeployment(ApiModel):
     kind: Literal["PDDeployment"]
     metadata: Metadata
     spec: Spec
-    # Accepted so that `kubectl get -o yaml` output loads, and unchecked since nothing reads it.
+    # A status is accepted, and ignored, so that the output of `kubectl get -o yaml` loads.
     status: Any = Field(default=None, exclude=True, repr=False)

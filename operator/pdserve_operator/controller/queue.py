@@ -10,7 +10,7 @@ from pdserve_operator.objects import Key
 
 log = logging.getLogger(__name__)
 
-# Longer than a pod's way from gate to Ready, which a reconcile would only slow down.
+# Events are gathered for longer than a pod takes from gate to Ready, which a pass would slow down.
 _GATHER_SECONDS = 0.2
 
 
@@ -34,9 +34,9 @@ class WorkQueue:
         self._max_delay = max_delay
         self._is_urgent, self._tickets = is_urgent, itertools.count()
         self._line: asyncio.PriorityQueue[tuple[bool, int, Key]] = asyncio.PriorityQueue()
-        # In line, or to get in line when its run ends. True: it is in line as urgent.
+        # The keys that are queued, or will be when their run ends, and whether as urgent.
         self._wanted: dict[Key, bool] = {}
-        self._running: dict[Key, float] = {}  # since when
+        self._running: dict[Key, float] = {}  # when each run began
         self._gathering: set[Key] = set()
         self._retries: dict[Key, tuple[float, asyncio.TimerHandle]] = {}
 
@@ -45,7 +45,7 @@ class WorkQueue:
         return len(self._wanted)
 
     def stuck(self, seconds: float) -> Key | None:
-        """A key whose run has taken longer than that."""
+        """A key whose present run has taken longer than `seconds`."""
         earliest = time.monotonic() - seconds
         return next((key for key, since in self._running.items() if since < earliest), None)
 
@@ -75,7 +75,7 @@ class WorkQueue:
         while True:
             *_, key = await self._line.get()
             if key not in self._wanted or key in self._running:
-                continue  # it turned urgent, and has gone ahead
+                continue  # the key was queued again as urgent, and that entry has been served
             del self._wanted[key]
             self._running[key] = time.monotonic()
             await self._attempt(key)

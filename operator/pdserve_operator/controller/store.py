@@ -27,7 +27,7 @@ def key_of(obj: Object) -> Key | None:
 class Store:
     def __init__(self) -> None:
         self._objects: dict[str, dict[Key, dict[str, Object]]] = {kind: {} for kind in KINDS}
-        self._removed: dict[_Address, int] = {}  # so that late news cannot bring one back
+        self._removed: dict[_Address, int] = {}  # kept so that a late event revives no object
         self._listed = dict.fromkeys(KINDS, 0)
 
     @property
@@ -42,13 +42,13 @@ class Store:
         if key is None:
             return
         held = self._objects[kind].get(key, {}).get(name)
-        # What the last full list lacked, and is no newer than that list, has been deleted.
+        # An object that the last full list lacked, and that is no newer than it, was deleted.
         gone = max(self._removed.get((kind, key, name), 0), self._listed[kind])
         if version_of(obj) > (version_of(held) if held else gone):
             self._objects[kind].setdefault(key, {})[name] = slim(obj)
 
     def remove(self, obj: Object, version: int) -> None:
-        """`obj` was gone as of `version`. A successor of the same name stays."""
+        """Records that `obj` was gone as of `version`. A newer object of that name stays."""
         kind, key, name = obj["kind"], key_of(obj), name_of(obj)
         if key is None:
             return
@@ -62,7 +62,7 @@ class Store:
     def replace(
         self, kind: str, items: Iterable[Object], version: int, only: Key | None = None
     ) -> None:
-        """Takes a list of the whole kind, or of what concerns `only`."""
+        """Takes in a list of the whole kind, or of one deployment's objects of that kind."""
         listed = set()
         for obj in items:
             self.put(obj)

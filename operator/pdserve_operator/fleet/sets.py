@@ -93,11 +93,11 @@ class PodSet:
 
     @cached_property
     def abilities(self) -> Abilities:
-        """What the engine of this set of model pods can do. An old set's need not be the spec's."""
+        """What this model set's engine can do. In a rollout it may not be the spec's engine."""
         pod = self.template["spec"]
         containers = pod.get("initContainers", []) + pod["containers"]
         configs = [e for c in containers for e in c.get("env", []) if e["name"] == CONFIG_ENV]
-        with suppress(ValueError, LookupError, AttributeError):  # a podTemplate may have broken it
+        with suppress(ValueError, LookupError, AttributeError):  # a podTemplate can spoil the JSON
             return abilities_in(json.loads(configs[0]["value"]))
         return Abilities()
 

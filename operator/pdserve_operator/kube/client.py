@@ -37,7 +37,7 @@ class StartError(Exception):
 
 class Listing(NamedTuple):
     items: list[Object]
-    version: int  # it shows every write up to this one
+    version: int  # the items reflect every write up to this resourceVersion
 
 
 def timestamp() -> str:
@@ -58,7 +58,7 @@ class Kube:
             raise
 
     async def find(self, kind: str, namespace: str | None, labels: str | None = None) -> Listing:
-        header = {"apiVersion": RESOURCES[kind][0], "kind": kind}  # a list's items come without
+        header = {"apiVersion": RESOURCES[kind][0], "kind": kind}  # a list's items lack both
         items, token = [], None
         while True:
             page = await self._request(
@@ -84,7 +84,7 @@ class Kube:
         return await self._patch(obj, obj, "apply-patch+yaml", force_conflicts="true")
 
     async def set_field(self, obj: Object, pointer: str, value: object, part: str = "") -> Object:
-        """Set one field whole, in this very object and not a successor of the same name."""
+        """Replaces one field, and fails if another object has taken this one's name."""
         operations = [
             {"op": "test", "path": "/metadata/uid", "value": uid_of(obj)},
             {"op": "add", "path": pointer, "value": value},
@@ -92,7 +92,7 @@ class Kube:
         return await self._patch(obj, operations, "json-patch+json", part)
 
     async def set_pod_conditions(self, pod: Object, conditions: list[Object]) -> Object:
-        """Merge by type, which leaves the kubelet's own conditions alone."""
+        """Merges conditions by type, which leaves the kubelet's own alone."""
         patch = {"metadata": {"uid": uid_of(pod)}, "status": {"conditions": conditions}}
         return slim(await self._patch(pod, patch, "strategic-merge-patch+json", "status"))
 
@@ -121,7 +121,7 @@ class Kube:
                 error.status, server_message(error.body, f"{error.status} {error.reason}")
             ) from None
         except (aiohttp.ClientError, TimeoutError, TypeError, ValueError) as error:
-            # The last two are how the client takes a body that is not JSON, as from a proxy.
+            # The client raises TypeError or ValueError for a body that is not JSON, as a proxy's.
             cause = str(error) or f"no answer in {REQUEST_TIMEOUT_SECONDS} s"
             raise ApiError(None, f"{method.upper()} {path}: {cause}") from error
         return answer

@@ -3,7 +3,7 @@
 from pdserve_operator.api import names
 from pdserve_operator.api.names import KIND, SCALER_KIND
 
-# Group version and plural by kind. They are fixed, which saves discovery and its cache file.
+# Each kind's group version and plural. Listing them saves API discovery and its cache file.
 RESOURCES = {
     names.KIND: (names.API_VERSION, names.PLURAL),
     names.SCALER_KIND: (names.API_VERSION, names.SCALER_PLURAL),

@@ -15,7 +15,7 @@ def loader(paths: str | None, context: str | None) -> KubeConfigLoader:
 
 
 def require_one_current_context() -> None:
-    """For kopf's login, which cannot be given a context."""
+    """kopf's login cannot be given a context, so it might pick another than kubectl would."""
     merged = _merge(None)
     if (current := _current(merged)) and current != merged.config["current-context"]:
         raise ConfigException("the files in KUBECONFIG differ in current-context; name only one")
@@ -33,6 +33,6 @@ def _merge(paths: str | None) -> KubeConfigMerger:
 
 
 def _current(merged: KubeConfigMerger) -> str | None:
-    """kubectl takes the first file's that has one. The Python client would take the last's."""
+    """The first current-context, as kubectl takes it. The Python client would take the last."""
     named = (file.get("current-context") for file in merged.config_files.values())
     return next(filter(None, named), None)

@@ -19,7 +19,7 @@ from pdserve_operator.objects import Key, Object, version_of
 log = logging.getLogger(__name__)
 
 _LEASE_SECONDS = 15
-_GIVE_UP_SECONDS = 10  # after its last renewal, and so well before another may start
+_GIVE_UP_SECONDS = 10  # a leader that cannot renew exits well before another may take over
 _RETRY_SECONDS = 1
 
 
@@ -36,7 +36,7 @@ class Leadership:
         self.won = asyncio.Event()
 
     async def contend(self) -> NoReturn:
-        """Raises once the Lease was won and then lost."""
+        """Claims and renews the Lease. Raises if it was won and is then lost."""
         loop = asyncio.get_running_loop()
         with suppress(TimeoutError):
             async with asyncio.timeout(None) as term:

@@ -29,9 +29,9 @@ class WatchError(Exception):
 
 
 async def watch(on_event: OnEvent, namespace: str | None) -> NoReturn:
-    """kopf gets a thread and a loop of its own, which nothing waits for.
+    """Runs kopf in a daemon thread with an event loop of its own.
 
-    When it stops it cancels every task of its loop, and after a failed watch it can hang there.
+    When kopf stops it cancels every task of its loop, and after a failed watch it can hang there.
     """
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
 
@@ -80,9 +80,9 @@ class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
 
 def _settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
-    settings.scanning.disabled = True  # it needs rights on CRDs and namespaces
+    settings.scanning.disabled = True  # scanning needs rights on CRDs and namespaces
     settings.posting.enabled = False
-    # kopf strips its own finalizer from what it watches, which would undo other kopf operators.
+    # With the default name, kopf would strip other kopf operators' finalizers from our pods.
     settings.persistence.finalizer = f"{GROUP}/unused"
     settings.persistence.diffbase_storage = _NoDiffs()
     settings.networking.connect_timeout = REQUEST_TIMEOUT_SECONDS

@@ -1,4 +1,4 @@
-"""One request to a pod. It runs an image of the user's choosing, so its answer is not trusted."""
+"""Requests to pods. A pod may run an image of the user's choosing, so no answer is trusted."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -33,7 +33,7 @@ async def call(
     post: str | None = None,
     takes: float = 0,
 ) -> Answer | Unreachable:
-    """`takes` is the most seconds that the pod may rightly work on it."""
+    """`takes` is how many seconds the pod may work on the request before it must answer."""
     timeout = aiohttp.ClientTimeout(total=takes + _ANSWER_SECONDS, connect=_ANSWER_SECONDS)
     method = "GET" if post is None else "POST"
     try:
@@ -59,6 +59,7 @@ async def call(
 async def reports(
     session: aiohttp.ClientSession, host: str, port: int
 ) -> AsyncIterator[PodStatus | Unreachable]:
+    """Follows a pod's /status by long polls, so that a change arrives in one round trip."""
     url = URL.build(scheme="http", host=host, port=port, path="/status")
     version, pause = None, _FIRST_RETRY_SECONDS
     while True:
@@ -67,7 +68,7 @@ async def reports(
         if isinstance(report, PodStatus) and report.version != version:
             version, pause = report.version, _FIRST_RETRY_SECONDS
         elif isinstance(report, PodStatus):
-            await asyncio.sleep(_FIRST_RETRY_SECONDS)  # never spin on a pod that does not wait
+            await asyncio.sleep(_FIRST_RETRY_SECONDS)  # a pod may answer without waiting
         else:
             await asyncio.sleep(pause)
             version, pause = None, min(1.5 * pause, _MAX_RETRY_SECONDS)

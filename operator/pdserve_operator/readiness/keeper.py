@@ -31,7 +31,7 @@ class GateKeeper:
         self._groups: dict[Key, _Group] = {}
 
     async def run(self) -> None:
-        """Owns the followers' tasks, so that a bug in one ends the operator and sticks no gate."""
+        """Owns the followers' tasks, so that a bug ends the operator and leaves no gate stuck."""
         async with self._tasks:
             await asyncio.Future()
 

@@ -1,4 +1,4 @@
-"""What model pods and router pods share. It passes the `restricted` Pod Security level."""
+"""What model pods and routers share. Both pass the `restricted` Pod Security level."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from pdserve_runtime.contract import (
 )
 
 SCRATCH = "/tmp"
-SMALL_REQUESTS = {"cpu": "50m", "memory": "128Mi"}  # of a router or a sidecar
+SMALL_REQUESTS = {"cpu": "50m", "memory": "128Mi"}  # the default for a router or a sidecar
 POD_IP = {"name": POD_IP_ENV, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
 _REPORT_SECONDS = 30  # beyond a start's deadline, so that the pod can report the timeout itself
 _INT32_MAX = 2**31 - 1
@@ -23,7 +23,7 @@ _STOP_SECONDS = 20  # beyond the drain, for the preStop hook before it and the e
 
 
 def literal(text: str) -> str:
-    """The kubelet expands $(NAME) in a value or a command, and turns $$ into $."""
+    """Escapes text for the kubelet, which expands $(NAME) and turns $$ into $."""
     return text.replace("$", "$$")
 
 
@@ -45,7 +45,7 @@ def liveness_probes(path: str, start_seconds: int) -> Object:
         "periodSeconds": 5,
         "timeoutSeconds": 5,
         "failureThreshold": 6,
-        "terminationGracePeriodSeconds": 2,  # a frozen process would sit out the whole drain
+        "terminationGracePeriodSeconds": 2,  # a frozen process cannot drain, so do not wait
     }
     tries = min(start_seconds + _REPORT_SECONDS, _INT32_MAX)
     startup = liveness | {"periodSeconds": 1, "failureThreshold": tries}

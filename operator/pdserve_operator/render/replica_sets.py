@@ -58,7 +58,7 @@ def replica_set(
 
 
 def as_recorded(rendered: Object, live: PodSet) -> Object:
-    """`rendered`, with the template that the live set of that name must keep."""
+    """Puts the live set's recorded template in place of the one that was just rendered."""
     records = _records(live.template, live.annotation(DEFAULTS_ANNOTATION))
     return rendered | {
         "metadata": rendered["metadata"] | {"annotations": records},

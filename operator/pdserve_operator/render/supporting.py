@@ -26,7 +26,7 @@ def _service(deployment: PDDeployment, name: str, role: PodRole, **fields: str) 
         "apiVersion": "v1",
         "kind": "Service",
         "metadata": child_metadata(deployment, name, labels),
-        # Stated, though it is the default, so that an edit which bypasses the gates is undone.
+        # publishNotReadyAddresses is set, so that an edit that would bypass the gates is undone.
         "spec": {**fields, "selector": labels, "ports": [port], "publishNotReadyAddresses": False},
     }
 
@@ -56,10 +56,10 @@ def network_policies(deployment: PDDeployment, chart: Defaults) -> list[Object]:
     routers = {"podSelector": {"matchLabels": role_labels(deployment, "router")}}
     ingress = [
         _admit([routers, *settings.operator, *settings.extra_clients], HTTP_PORT),
-        {"from": [{"podSelector": model_pods}]},  # at any port, since NIXL picks its own
+        {"from": [{"podSelector": model_pods}]},  # every port is open to peers: NIXL picks its own
     ]
     if settings.scrapers:  # a rule with no peer would admit everyone
-        ingress.append(_admit(settings.scrapers, ADMIN_PORT, "metrics"))  # the name is FastDeploy's
+        ingress.append(_admit(settings.scrapers, ADMIN_PORT, "metrics"))  # a stock engine's own
     return [
         {
             "apiVersion": "networking.k8s.io/v1",

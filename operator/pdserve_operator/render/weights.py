@@ -14,7 +14,7 @@ def needs_hub(spec: Spec) -> bool:
 
 
 def add_weights(pod: Object, spec: Spec, defaults: Defaults, *, downloader: Object) -> None:
-    """Every container can read them. Only `downloader` gets the Hub's token."""
+    """Mounts the weights in every container. Only `downloader` gets the Hub's token."""
     if spec.model.volume is not None:
         _mount(pod, "model", spec.model.volume, MODEL_MOUNT, read_only=True)
     if not needs_hub(spec):

@@ -8,7 +8,7 @@ from pdserve_operator.api.rules.shared import engine_rule
 from pdserve_runtime.contract import Role
 from pdserve_runtime.contract.fastdeploy import FASTDEPLOY_BLOCK_SIZE
 
-# Those that we set, and those that would undo what the supervisor or the router relies on.
+# `args` may not hold the flags that we set, or any that would break the sidecar or the router.
 RESERVED_FLAGS = (
     "--model --served-model-name --max-model-len --max-num-seqs --block-size --quantization"
     " --speculative-config --tensor-parallel-size --splitwise-role --router --port --metrics-port"
@@ -26,7 +26,7 @@ _SHELL_MESSAGE = "FastDeploy hands it to a shell, so it may hold only letters, d
 
 
 def _clashes(argument: str) -> bool:
-    """FastDeploy takes any prefix of a flag for the flag, but --timeout is one of its own."""
+    """FastDeploy accepts abbreviations, so a prefix clashes too. --timeout is a whole flag."""
     flag = argument.partition("=")[0]
     reserved = flag.startswith("--") and f" {flag}" in f" {RESERVED_FLAGS}"
     return flag in ("-t", "-tp") or (reserved and flag != "--timeout")
@@ -126,7 +126,7 @@ RULES = (
         "!has(self.cache.size)",
         lambda spec: spec.cache.size is None,
     ),
-    # The API server fills defaults in before it runs a rule, so these two must let theirs pass.
+    # The API server fills defaults in before it runs a rule, so these rules accept the default.
     engine_rule(
         "fastdeploy",
         "cache.blockSize",
