@@ -5,15 +5,3 @@ from pdserve_operator.api.errors import describe_errors, nearest
 from pdserve_operator.api.resource import PDDeployment
 from pdserve_operator.api.spec import RoleSpec, Spec
 from pdserve_operator.api.status import Condition, RoleStatus, Status
-
-__all__ = [
-    "Condition",
-    "Defaults",
-    "PDDeployment",
-    "RoleSpec",
-    "RoleStatus",
-    "Spec",
-    "Status",
-    "describe_errors",
-    "nearest",
-]

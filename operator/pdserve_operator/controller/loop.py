@@ -15,7 +15,7 @@ from pdserve_operator.controller.store import Store, key_of
 from pdserve_operator.kube.client import ApiError, Kube
 from pdserve_operator.kube.kinds import CHILD_KINDS, KINDS
 from pdserve_operator.objects import Key, Object, version_of
-from pdserve_operator.readiness import GateKeeper
+from pdserve_operator.readiness.keeper import GateKeeper
 
 log = logging.getLogger(__name__)
 

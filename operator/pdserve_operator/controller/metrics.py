@@ -40,24 +40,10 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("pdserve_operator_leader", "1 while it leads.", self.leading)
         yield GaugeMetricFamily("pdserve_operator_queue_depth", "Passes due.", self._queued())
-        conditions = GaugeMetricFamily(
-            "pdserve_deployment_condition",
-            "1 while the condition is True.",
-            labels=["namespace", "pd", "type"],
-        )
-        reasons = GaugeMetricFamily(
-            "pdserve_deployment_info",
-            "The reason and revision in the status.",
-            labels=["namespace", "pd", "reason", "revision"],
-        )
-        pods = GaugeMetricFamily(
-            "pdserve_deployment_ready_pods", "Ready pods.", labels=["namespace", "pd", "role"]
-        )
-        pending = GaugeMetricFamily(
-            "pdserve_deployment_pending_defaults",
-            "Chart images and defaults that the model pods will take at their next rollout.",
-            labels=["namespace", "pd"],
-        )
+        conditions = _gauge("condition", "1 while the condition is True.", "type")
+        reasons = _gauge("info", "The reason and revision in the status.", "reason", "revision")
+        pods = _gauge("ready_pods", "Ready pods.", "role")
+        pending = _gauge("pending_defaults", "Chart defaults that model pods do not have yet.")
         for key, status in self._statuses():
             pending.add_metric(key, len(status.get("pendingDefaults", [])))
             reasons.add_metric([*key, status.get("reason", ""), status.get("revision", "")], 1)
@@ -72,3 +58,8 @@ class Metrics(Collector):
             for deployment in self._store.of(key, KIND):
                 if status := deployment.get("status"):
                     yield key, status
+
+
+def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+    labels = ("namespace", "pd", *labels)
+    return GaugeMetricFamily(f"pdserve_deployment_{name}", meaning, labels=labels)

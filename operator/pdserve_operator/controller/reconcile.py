@@ -24,10 +24,12 @@ from pdserve_operator.objects import (
     uid_of,
     version_of,
 )
-from pdserve_operator.readiness import GateKeeper, unrouted_pods
+from pdserve_operator.readiness.keeper import GateKeeper
+from pdserve_operator.readiness.routers import unrouted_pods
 from pdserve_operator.rollout.intent import Intent, Target, View, intent_of, resizes_live_sets
 from pdserve_operator.rollout.steps import next_replicas
-from pdserve_operator.status import build_status, scaler_status
+from pdserve_operator.status.conditions import build_status
+from pdserve_operator.status.scalers import scaler_status
 
 
 def view_of(store: Store, key: Key) -> View | None:

@@ -3,15 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pdserve_operator.api.names import (
-    CACHE_NOT_READY,
-    CACHE_READY_GATE,
-    FETCH_CONTAINER,
-    GPU_RESOURCE,
-    NO_FAILURE,
-    TRANSFER_FAILURES,
-    TRANSFER_GATE,
-)
+from pdserve_operator.api import names
 from pdserve_operator.fleet.sets import PodSet, is_ready, unschedulable_message
 from pdserve_operator.objects import Object, condition_of, created_at, name_of
 from pdserve_runtime.contract import ENGINE_EXITED, Failure
@@ -55,9 +47,9 @@ def waiting_for(pod: Object) -> str:
     running = [c["name"] for c in _containers(pod) if "running" in c["state"]]
     if not running:
         return "its container has not started"
-    if FETCH_CONTAINER in running:
+    if names.FETCH_CONTAINER in running:
         return "fetching the model"
-    gates = [condition_of(pod, name) for name in (CACHE_READY_GATE, TRANSFER_GATE)]
+    gates = [condition_of(pod, name) for name in (names.CACHE_READY_GATE, names.TRANSFER_GATE)]
     if closed := next((gate for gate in gates if gate.get("status") == "False"), None):
         return str(closed.get("message", ""))
     if gates[0]:
@@ -67,13 +59,13 @@ def waiting_for(pod: Object) -> str:
 
 def pod_failure(pod: Object) -> Finding | None:
     if (verdict := unschedulable_message(pod)) is not None:
-        if f"Insufficient {GPU_RESOURCE}" in verdict:
-            return Finding("InsufficientGPU", f"no node has a free {GPU_RESOURCE}: {verdict}")
+        if f"Insufficient {names.GPU_RESOURCE}" in verdict:
+            return Finding("InsufficientGPU", f"no node has a free {names.GPU_RESOURCE}: {verdict}")
         return Finding("Unschedulable", verdict)
     if _has_stale_status(pod):
         return Finding("NodeLost", "its node has stopped reporting")
-    gate = condition_of(pod, TRANSFER_GATE)
-    if gate.get("reason") in TRANSFER_FAILURES:
+    gate = condition_of(pod, names.TRANSFER_GATE)
+    if gate.get("reason") in names.TRANSFER_FAILURES:
         return Finding(gate["reason"], gate["message"])
     found = (_container_failure(pod, c) for c in _containers(pod) if not c.get("ready"))
     return _with_supervisors_cause(pod, next(filter(None, found), None))
@@ -88,8 +80,11 @@ def _has_stale_status(pod: Object) -> bool:
 
 def _with_supervisors_cause(pod: Object, found: Finding | None) -> Finding | None:
     """Adds the cause in the cache-ready gate: a sidecar reports a failure without exiting."""
-    gate = condition_of(pod, CACHE_READY_GATE)
-    if gate.get("status") != "False" or gate.get("reason", CACHE_NOT_READY) in NO_FAILURE:
+    gate = condition_of(pod, names.CACHE_READY_GATE)
+    if (
+        gate.get("status") != "False"
+        or gate.get("reason", names.CACHE_NOT_READY) in names.NO_FAILURE
+    ):
         return found
     if found and found.reason in _KNOWN_ONLY_TO_THE_KUBELET:
         return found

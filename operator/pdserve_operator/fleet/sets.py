@@ -7,15 +7,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property
 
-from pdserve_operator.api.names import (
-    MODEL_ROLES,
-    POD_ROLES,
-    REVISION_LABEL,
-    ROLE_LABEL,
-    TEMPLATE_ANNOTATION,
-    TRANSFER_GATE,
-    PodRole,
-)
+from pdserve_operator.api import names
+from pdserve_operator.api.names import PodRole
 from pdserve_operator.objects import (
     Object,
     condition_of,
@@ -46,7 +39,7 @@ def is_recovering(pod: Object, now: datetime) -> bool:
 
 
 def passed_transfer_gate_as(pod: Object, reason: str) -> bool:
-    gate = condition_of(pod, TRANSFER_GATE)
+    gate = condition_of(pod, names.TRANSFER_GATE)
     return (gate.get("status"), gate.get("reason")) == ("True", reason)
 
 
@@ -67,7 +60,7 @@ class PodSet:
 
     @property
     def role(self) -> PodRole:
-        role: PodRole = self.replica_set["spec"]["selector"]["matchLabels"][ROLE_LABEL]
+        role: PodRole = self.replica_set["spec"]["selector"]["matchLabels"][names.ROLE_LABEL]
         return role
 
     def annotation(self, name: str) -> str:
@@ -78,7 +71,7 @@ class PodSet:
         """The pod template that the set recorded or, with no usable record, the one it has."""
         spec = self.replica_set["spec"]
         with suppress(ValueError, LookupError, TypeError, AttributeError):
-            recorded = json.loads(self.annotation(TEMPLATE_ANNOTATION))
+            recorded = json.loads(self.annotation(names.TEMPLATE_ANNOTATION))
             selected = spec["selector"]["matchLabels"].items()
             if (
                 recorded["spec"]["containers"]
@@ -89,7 +82,7 @@ class PodSet:
 
     @property
     def revision(self) -> str:
-        return str(self.template["metadata"]["labels"].get(REVISION_LABEL, ""))
+        return str(self.template["metadata"]["labels"].get(names.REVISION_LABEL, ""))
 
     @cached_property
     def abilities(self) -> Abilities:
@@ -148,7 +141,7 @@ def usable_pods(
 
     if pod_set.role == "router" or pod_set.abilities.decodes_alone:
         return reachable(pod_set)
-    peers = (s for s in sets if s.revision == pod_set.revision and s.role in MODEL_ROLES)
+    peers = (s for s in sets if s.revision == pod_set.revision and s.role in names.MODEL_ROLES)
     has_peer = any(reachable(s) for s in peers if s.role != pod_set.role)
     return reachable(pod_set) if has_peer else []
 
@@ -166,5 +159,6 @@ def pod_sets(owner_uid: str, replica_sets: Iterable[Object], pods: list[Object])
         PodSet(found, owned(unfinished, found), owned(failed, found))
         for found in sorted(replica_sets, key=created_at)
         if controller_uid(found) == owner_uid
-        and found["spec"]["selector"].get("matchLabels", {}).get(ROLE_LABEL) in POD_ROLES
+        and found["spec"]["selector"].get("matchLabels", {}).get(names.ROLE_LABEL)
+        in names.POD_ROLES
     ]

@@ -13,18 +13,6 @@ from pdserve_operator.render.router import router_access
 from pdserve_operator.render.supporting import disruption_budget, network_policies, services
 from pdserve_operator.render.upgrades import current_revision, pending_defaults
 
-__all__ = [
-    "TemplateError",
-    "as_recorded",
-    "children",
-    "current_revision",
-    "pending_defaults",
-    "pod_config",
-    "replica_set",
-    "revision",
-    "supporting_objects",
-]
-
 
 def supporting_objects(
     deployment: PDDeployment, chart: Defaults, overdue: Mapping[PodRole, int]

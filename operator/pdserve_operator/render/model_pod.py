@@ -1,12 +1,6 @@
 """The pod of a prefill or decode replica: what its engine needs, and what every engine gets."""
 
-from pdserve_operator.api import Defaults, PDDeployment
-from pdserve_operator.api.names import (
-    CACHE_READY_GATE,
-    GPU_RESOURCE,
-    RUNTIME_CONTAINER,
-    TRANSFER_GATE,
-)
+from pdserve_operator.api import Defaults, PDDeployment, names
 from pdserve_operator.objects import Object
 from pdserve_operator.render.config import pod_config
 from pdserve_operator.render.engines import ENGINE_PODS
@@ -23,10 +17,12 @@ def model_pod(deployment: PDDeployment, role: Role, defaults: Defaults, revision
     pod = engine.pod(spec, pod_config(deployment, role, revision), defaults)
     (container,) = pod["containers"]
     container |= _without_empty({"args": list(role_spec.args)})
-    gpus = {GPU_RESOURCE: str(role_spec.gpus)} if role_spec.gpus else {}
+    gpus = {names.GPU_RESOURCE: str(role_spec.gpus)} if role_spec.gpus else {}
     container["resources"] = {kind: amounts | gpus for kind, amounts in role_spec.resources}
     pod["automountServiceAccountToken"] = False
-    pod["readinessGates"] = [{"conditionType": gate} for gate in (CACHE_READY_GATE, TRANSFER_GATE)]
+    pod["readinessGates"] = [
+        {"conditionType": gate} for gate in (names.CACHE_READY_GATE, names.TRANSFER_GATE)
+    ]
     pod |= _without_empty(
         {
             "tolerations": defaults.tolerations,
@@ -45,7 +41,7 @@ def model_pod(deployment: PDDeployment, role: Role, defaults: Defaults, revision
 
 def _request_by_default(pod: Object) -> None:
     """Kubernetes takes a limit as the request, so a default is added only where there is none."""
-    container = next(c for c in pod["containers"] if c["name"] == RUNTIME_CONTAINER)
+    container = next(c for c in pod["containers"] if c["name"] == names.RUNTIME_CONTAINER)
     given = container.get("resources", {})
     limits = given.get("limits", {})
     requests = {name: value for name, value in _DEFAULT_REQUESTS.items() if name not in limits}

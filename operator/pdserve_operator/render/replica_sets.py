@@ -2,14 +2,8 @@
 
 import json
 
-from pdserve_operator.api import Defaults, PDDeployment
-from pdserve_operator.api.names import (
-    DEFAULTS_ANNOTATION,
-    REVISION_LABEL,
-    TEMPLATE_ANNOTATION,
-    TEMPLATE_LABEL,
-    PodRole,
-)
+from pdserve_operator.api import Defaults, PDDeployment, names
+from pdserve_operator.api.names import PodRole
 from pdserve_operator.fleet.sets import PodSet
 from pdserve_operator.objects import Object, digest
 from pdserve_operator.render import hashes
@@ -37,9 +31,9 @@ def replica_set(
         pod = model_pod(deployment, role, defaults, revision)
         theirs = spec.role(role).pod_template.metadata
         template_hash = hashes.template_hash(spec, role, revision)
-        labels = {REVISION_LABEL: revision}
+        labels = {names.REVISION_LABEL: revision}
 
-    selector = role_labels(deployment, role) | {TEMPLATE_LABEL: template_hash}
+    selector = role_labels(deployment, role) | {names.TEMPLATE_LABEL: template_hash}
     labels |= selector
     pod_metadata = theirs.model_dump(exclude_defaults=True) | {"labels": theirs.labels | labels}
     template = {"metadata": pod_metadata, "spec": pod}
@@ -59,7 +53,7 @@ def replica_set(
 
 def as_recorded(rendered: Object, live: PodSet) -> Object:
     """Puts the live set's recorded template in place of the one that was just rendered."""
-    records = _records(live.template, live.annotation(DEFAULTS_ANNOTATION))
+    records = _records(live.template, live.annotation(names.DEFAULTS_ANNOTATION))
     return rendered | {
         "metadata": rendered["metadata"] | {"annotations": records},
         "spec": rendered["spec"] | {"template": live.template},
@@ -68,4 +62,4 @@ def as_recorded(rendered: Object, live: PodSet) -> Object:
 
 def _records(template: Object, defaults: str) -> dict[str, str]:
     copy = json.dumps(template, sort_keys=True, separators=(",", ":"))
-    return {TEMPLATE_ANNOTATION: copy, DEFAULTS_ANNOTATION: defaults}
+    return {names.TEMPLATE_ANNOTATION: copy, names.DEFAULTS_ANNOTATION: defaults}

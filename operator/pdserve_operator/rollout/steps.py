@@ -7,12 +7,7 @@ from pdserve_operator.api.allowance import to_pods
 from pdserve_operator.api.names import NO_PEER, PodRole
 from pdserve_operator.api.spec import RolloutSpec
 from pdserve_operator.fleet.diagnosis import failures
-from pdserve_operator.fleet.sets import (
-    PodSet,
-    is_recovering,
-    passed_transfer_gate_as,
-    usable_pods,
-)
+from pdserve_operator.fleet.sets import PodSet, is_recovering, passed_transfer_gate_as, usable_pods
 from pdserve_operator.rollout.intent import Target
 from pdserve_operator.rollout.plan import Budget, SetState, plan
 

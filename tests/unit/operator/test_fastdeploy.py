@@ -15,7 +15,7 @@ from pdserve_operator.api.spec import RolloutSpec
 from pdserve_operator.readiness.transfer_gate import FollowedPod, pair_of
 from pdserve_operator.rollout.intent import Target
 from pdserve_operator.rollout.steps import next_replicas
-from pdserve_operator.status import build_status
+from pdserve_operator.status.conditions import build_status
 from pdserve_runtime.contract import ENGINES, Abilities, Failure
 from tests.support.fastdeploy_pods import STAND_IN
 from tests.unit.operator.api.invalid_specs import FASTDEPLOY

@@ -1,14 +1,17 @@
 """The settings that the builtin engine refuses, because it could not honour them."""
 
+from functools import partial
+
 from pdserve_operator.api.base import Rule
 from pdserve_operator.api.names import MODEL_ROLES
 from pdserve_operator.api.rules.shared import engine_rule
 from pdserve_runtime.contract import Role
 
+_rule = partial(engine_rule, "builtin")
 
-def _builtin_role(role: Role) -> Rule:
-    return engine_rule(
-        "builtin",
+
+def _role_rule(role: Role) -> Rule:
+    return _rule(
         f"{role}.gpus",
         "the builtin engine uses at most 1 GPU per pod",
         f"self.{role}.gpus <= 1",
@@ -17,9 +20,8 @@ def _builtin_role(role: Role) -> Rule:
 
 
 RULES = (
-    *map(_builtin_role, MODEL_ROLES),
-    engine_rule(
-        "builtin",
+    *map(_role_rule, MODEL_ROLES),
+    _rule(
         "model.quantization",
         "the builtin engine does not quantise weights",
         "!has(self.model.quantization)",

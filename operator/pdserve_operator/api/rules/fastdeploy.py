@@ -1,6 +1,7 @@
 """The settings that the fastdeploy engine refuses, because it could not honour them."""
 
 import re
+from functools import partial
 
 from pdserve_operator.api.base import Rule
 from pdserve_operator.api.names import MODEL_ROLES
@@ -24,6 +25,8 @@ _MIN_LENGTH = 16
 
 _SHELL_MESSAGE = "FastDeploy hands it to a shell, so it may hold only letters, digits and /._@+=:-"
 
+_rule = partial(engine_rule, "fastdeploy")
+
 
 def _clashes(argument: str) -> bool:
     """FastDeploy accepts abbreviations, so a prefix clashes too. --timeout is a whole flag."""
@@ -32,24 +35,21 @@ def _clashes(argument: str) -> bool:
     return flag in ("-t", "-tp") or (reserved and flag != "--timeout")
 
 
-def _fastdeploy_role(role: Role) -> list[Rule]:
+def _role_rules(role: Role) -> list[Rule]:
     return [
-        engine_rule(
-            "fastdeploy",
+        _rule(
             f"{role}.gpus",
             f"FastDeploy needs 1 to {_MAX_RANKS} GPUs per pod",
             f"self.{role}.gpus >= 1 && self.{role}.gpus <= {_MAX_RANKS}",
             lambda spec: 1 <= spec.role(role).gpus <= _MAX_RANKS,
         ),
-        engine_rule(
-            "fastdeploy",
+        _rule(
             f"{role}.maxSequences",
             f"FastDeploy takes at most {_MAX_SEQUENCES}",
             f"self.{role}.maxSequences <= {_MAX_SEQUENCES}",
             lambda spec: spec.role(role).max_sequences <= _MAX_SEQUENCES,
         ),
-        engine_rule(
-            "fastdeploy",
+        _rule(
             f"{role}.args",
             f"may not hold, in full or abbreviated, -tp {RESERVED_FLAGS}",
             f"!self.{role}.args.exists(a, a.matches('^-tp?(=|$)') || (a.startsWith('--')"
@@ -61,81 +61,70 @@ def _fastdeploy_role(role: Role) -> list[Rule]:
 
 
 RULES = (
-    engine_rule(
-        "fastdeploy",
+    _rule(
         "image",
         "is required for the fastdeploy engine: FastDeploy 2.5 or later",
         "has(self.image)",
         lambda spec: spec.image is not None,
     ),
-    *(rule for role in MODEL_ROLES for rule in _fastdeploy_role(role)),
-    engine_rule(
-        "fastdeploy",
+    *(rule for role in MODEL_ROLES for rule in _role_rules(role)),
+    _rule(
         "prefill.gpus",
         "must equal decode.gpus, since each rank sends its KV to the same rank",
         "self.prefill.gpus == self.decode.gpus",
         lambda spec: spec.prefill.gpus == spec.decode.gpus,
     ),
-    engine_rule(
-        "fastdeploy",
+    _rule(
         "prefill.replicas",
         "may be 0 only with decode.replicas, since FastDeploy's decode pods cannot serve alone",
         "self.prefill.replicas > 0 || self.decode.replicas == 0",
         lambda spec: spec.prefill.replicas > 0 or spec.decode.replicas == 0,
     ),
-    engine_rule(
-        "fastdeploy",
+    _rule(
         "model.name",
         _SHELL_MESSAGE,
         f"self.model.name.matches('{_SHELL_SAFE}')",
         lambda spec: bool(re.fullmatch(_SHELL_SAFE, spec.model.name)),
     ),
-    engine_rule(
-        "fastdeploy",
+    _rule(
         "speculative.model",
         _SHELL_MESSAGE,
         "!has(self.speculative) || !has(self.speculative.model)"
         f" || self.speculative.model.matches('{_SHELL_SAFE}')",
         lambda spec: all(re.fullmatch(_SHELL_SAFE, name) for name in spec.weight_sources[1:]),
     ),
-    engine_rule(
-        "fastdeploy",
+    _rule(
         "speculative.method",
         "must be mtp for the fastdeploy engine",
         "!has(self.speculative) || self.speculative.method == 'mtp'",
         lambda spec: spec.speculative is None or spec.speculative.method == "mtp",
     ),
-    engine_rule(
-        "fastdeploy",
+    _rule(
         "model.maxLength",
         f"FastDeploy needs at least {_MIN_LENGTH}",
         f"!has(self.model.maxLength) || self.model.maxLength >= {_MIN_LENGTH}",
         lambda spec: (spec.model.max_length or _MIN_LENGTH) >= _MIN_LENGTH,
     ),
-    engine_rule(
-        "fastdeploy",
+    _rule(
         "cache.dtype",
         "FastDeploy has no such setting; with auto its cache has the model's type",
         "self.cache.dtype != 'bfloat16'",
         lambda spec: spec.cache.dtype != "bfloat16",
     ),
-    engine_rule(
-        "fastdeploy",
+    _rule(
         "cache.size",
         "FastDeploy takes no size; put --gpu-memory-utilization in args",
         "!has(self.cache.size)",
         lambda spec: spec.cache.size is None,
     ),
     # The API server fills defaults in before it runs a rule, so these rules accept the default.
-    engine_rule(
-        "fastdeploy",
+    _rule(
         "cache.blockSize",
         f"FastDeploy's blocks hold {FASTDEPLOY_BLOCK_SIZE} tokens; leave it out",
         f"self.cache.blockSize in [16, {FASTDEPLOY_BLOCK_SIZE}]",
         lambda spec: spec.cache.block_size in (16, FASTDEPLOY_BLOCK_SIZE),
     ),
-    engine_rule(
-        "fastdeploy",
+    _rule(
         "router.minHandoffChars",
         "FastDeploy sends every prompt through prefill; leave it out",
         "self.router.minHandoffChars in [0, 64]",

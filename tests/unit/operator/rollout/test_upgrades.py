@@ -18,7 +18,7 @@ from pdserve_operator.api.names import (
 from pdserve_operator.fleet.sets import PodSet
 from pdserve_operator.objects import name_of
 from pdserve_operator.rollout.intent import View, intent_of
-from pdserve_operator.status import scaler_status
+from pdserve_operator.status.scalers import scaler_status
 from tests.unit.operator.api.invalid_specs import FASTDEPLOY
 from tests.unit.operator.builders import deployment, manifest
 

@@ -7,7 +7,7 @@ from pdserve_operator.fleet.diagnosis import Finding, pod_failure
 from pdserve_operator.fleet.sets import PodSet, is_recovering, pod_sets
 from pdserve_operator.objects import slim
 from pdserve_operator.rollout.intent import Target
-from pdserve_operator.status import build_status
+from pdserve_operator.status.conditions import build_status
 from tests.unit.operator.builders import pod, pod_set
 
 PARENT = {"metadata": {"name": "chat", "namespace": "team", "generation": 3}}
