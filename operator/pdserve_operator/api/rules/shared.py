@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from pdserve_operator.api.base import Rule
-from pdserve_runtime.contract import ENGINES, EngineName
+from pdserve_runtime.contract import ENGINES
 
 
 def engine_rule(
-    engine: EngineName, field: str, message: str, cel: str, holds: Callable[[Any], bool]
+    engine: str, field: str, message: str, cel: str, holds: Callable[[Any], bool]
 ) -> Rule:
     return Rule(
         field=field,
@@ -18,7 +18,7 @@ def engine_rule(
     )
 
 
-def transport_rule(engine: EngineName) -> Rule:
+def transport_rule(engine: str) -> Rule:
     allowed = ENGINES[engine].transports
     return engine_rule(
         engine,
