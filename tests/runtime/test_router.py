@@ -53,7 +53,9 @@ def test_with_no_decode_pod_ready_it_says_so(tiny_model, keep):
     assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
     assert response.json()["error"]["message"] == "no decode pod is ready"
     assert router.get("/readyz").status_code == 503
-    assert [model["id"] for model in router.get("/v1/models").json()["data"]] == ["tiny"]
+    models = wait_for(lambda: router.get("/v1/models").json()["data"], "the pod's first status")
+    assert [model["id"] for model in models] == ["tiny"]
+    assert router.post(prompt="hello", model="tiny").status_code == 503
 
 
 @pytest.fixture

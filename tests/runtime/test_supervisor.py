@@ -130,11 +130,11 @@ def test_the_committed_bytes_are_those_planned(tiny_model, cache_kind, keep):
         ),
         (
             {"cache": {"size_bytes": 1000}},
-            "CacheTooSmall: cache.size is 1000 bytes, but one sequence of 512 tokens needs 270336",
+            "CacheTooSmall: cache.size is 1000 B, but one sequence of 512 tokens needs 264.0 KiB",
         ),
         (
             {"cache": {"size_bytes": 2048 * MIB}, "memory_limit": 1024 * MIB},
-            "CacheTooLarge: cache.size is 2048 MiB, but the memory limit of 1024 MiB leaves ",
+            "CacheTooLarge: cache.size is 2.0 GiB, but the memory limit of 1.0 GiB leaves ",
         ),
         ({"cache": {"size_bytes": 1 << 50}}, "CacheTooLarge: "),
         ({"device": "gpu", "env": {"CUDA_VISIBLE_DEVICES": ""}}, "NoCudaDevice: "),

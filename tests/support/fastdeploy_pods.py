@@ -16,7 +16,7 @@ from pdserve_operator.render.engines.fastdeploy import fastdeploy_command, fastd
 from pdserve_runtime.contract import CONFIG_ENV
 from pdserve_runtime.contract.fastdeploy import FastDeployPorts, FastDeploySettings
 from pdserve_runtime.process.host import die_with_parent
-from pdserve_runtime.sidecar.fastdeploy.cache_signal import signal_path
+from pdserve_runtime.sidecar.fastdeploy.run import signal_path
 from tests.support.pods import HOST, MODEL, ModelPod, Server, free_port
 from tests.support.waiting import wait_for
 from tests.unit.operator.api.invalid_specs import FASTDEPLOY

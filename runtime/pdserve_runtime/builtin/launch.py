@@ -63,26 +63,23 @@ def run_child(name: str, main: Callable[[Launch, socket.socket], None]) -> None:
     supervisor = socket.socket(fileno=int(sys.argv[1]))
     try:
         main(Launch.model_validate_json(os.environ[LAUNCH_ENV]), supervisor)
-    except FatalError as error:
-        logging.error("%s", error)
-        _exit(supervisor, Fatal(error.failure.reason, error.failure.message))
     except Exception as error:
-        logging.exception("crashed")
-        _exit(supervisor, Crash(f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"))
+        _report_failure(supervisor, error)
+        sys.exit(1)
 
 
 def abort(supervisor: socket.socket, error: FatalError) -> NoReturn:
     """Ends the process from any thread, with no clean-up, for when freeing memory is unsafe."""
-    logging.error("%s", error)
-    _say(supervisor, Fatal(error.failure.reason, error.failure.message))
+    _report_failure(supervisor, error)
     os._exit(1)
 
 
-def _exit(supervisor: socket.socket, last_words: TaggedMessage) -> NoReturn:
-    _say(supervisor, last_words)
-    sys.exit(1)
-
-
-def _say(supervisor: socket.socket, last_words: TaggedMessage) -> None:
+def _report_failure(supervisor: socket.socket, error: Exception) -> None:
+    if isinstance(error, FatalError):
+        logging.error("%s", error)
+        last_words: TaggedMessage = Fatal(error.failure.reason, error.failure.message)
+    else:
+        logging.exception("crashed")
+        last_words = Crash(f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")
     with suppress(OSError):
         supervisor.sendall(frame(last_words))

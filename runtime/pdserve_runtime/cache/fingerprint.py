@@ -19,8 +19,8 @@ def identity(model: Model, layout: Layout, device: Device, backend: str) -> dict
 
     The block count is left out, so that pods with different memory still pair.
     """
-    shape = msgspec.to_builtins(model.architecture)
-    shape |= shape.pop("rope")
+    shape = msgspec.structs.asdict(model.architecture)
+    shape |= msgspec.structs.asdict(shape.pop("rope"))
     tensors = [(t.name, t.kind, t.dtype, t.shape[1:]) for t in layout.tensors]
     fields = {
         "format version": FORMAT_VERSION,

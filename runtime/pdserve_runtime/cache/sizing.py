@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from pydantic import ByteSize
+
 from pdserve_runtime.cache.layout import (
     CANARY_BLOCKS,
     COMPUTE_DTYPE,
@@ -57,11 +59,11 @@ def size_cache(model: Model, config: PodConfig, prefill_chunk: int, memory: Memo
     reserve = reserve_bytes(model, config, prefill_chunk)
     room = memory.total - weights - reserve
     budget = (
-        f"{memory.source} of {_mib(memory.total)} leaves {_mib(max(room, 0))} after "
-        f"{_mib(weights)} of weights and a reserve of {_mib(reserve)}"
+        f"{memory.source} of {_readable(memory.total)} leaves {_readable(max(room, 0))} after "
+        f"{_readable(weights)} of weights and a reserve of {_readable(reserve)}"
     )
     smallest = layout(blocks_for(model.max_length, config.cache.block_size) + CANARY_BLOCKS).nbytes
-    need = f"one sequence of {model.max_length} tokens needs {_mib(smallest)}"
+    need = f"one sequence of {model.max_length} tokens needs {_readable(smallest)}"
 
     size = config.cache.size_bytes
     if size is None:
@@ -71,11 +73,11 @@ def size_cache(model: Model, config: PodConfig, prefill_chunk: int, memory: Memo
             )
         size = room if memory.exclusive else min(room, max(UNLIMITED_DEFAULT_BYTES, smallest))
     elif size > room:
-        raise FatalError("CacheTooLarge", f"cache.size is {_mib(size)}, but {budget}")
+        raise FatalError("CacheTooLarge", f"cache.size is {_readable(size)}, but {budget}")
     elif size < smallest:
         raise FatalError(
             "CacheTooSmall",
-            f"cache.size is {_mib(size)}, but {need}; raise it or lower model.maxLength",
+            f"cache.size is {_readable(size)}, but {need}; raise it or lower model.maxLength",
         )
 
     blocks = size // layout(1).block_bytes
@@ -84,5 +86,5 @@ def size_cache(model: Model, config: PodConfig, prefill_chunk: int, memory: Memo
     return layout(blocks)
 
 
-def _mib(count: int) -> str:
-    return f"{count / MIB:.0f} MiB" if count >= 10 * MIB else f"{count} bytes"
+def _readable(count: int) -> str:
+    return ByteSize(count).human_readable(separator=" ")

@@ -10,54 +10,23 @@ from pdserve_runtime.contract import is_hub_id
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.process.progress import OnProgress, watched
 
-_MODEL_FILES = ["*.json", "*.jinja", "*.safetensors"]
+MODEL_FILES = ["*.json", "*.jinja", "*.safetensors"]
 
 
 def fetch_config(name: str, revision: str | None) -> Path:
-    return _fetch(name, revision, ["config.json"], None)
+    return fetch_files(name, revision, None, ["config.json"])
 
 
 def fetch_model(name: str, revision: str | None, report: OnProgress | None = None) -> Path:
     # An unsupported model is refused before its weights are downloaded.
     read_architecture(fetch_config(name, revision))
-    return fetch_weights(name, revision, report)
+    return fetch_files(name, revision, report, MODEL_FILES)
 
 
-def fetch_weights(name: str, revision: str | None = None, report: OnProgress | None = None) -> Path:
-    return _fetch(name, revision, _MODEL_FILES, report)
-
-
-def fetch_repository(name: str, revision: str | None, report: OnProgress) -> Path:
-    """Every file, for an engine whose needs we do not know."""
-    return _fetch(name, revision, None, report)
-
-
-def _hidden_bar(bars: list[Any]) -> Any:
-    """The client tells its progress only to progress bars. These join `bars`, and draw nothing."""
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Bar(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            hidden = {"disable": False, "leave": False, "file": io.StringIO()}
-            super().__init__(*arguments, **options | hidden)  # type: ignore[no-untyped-call]
-            bars.append(self)
-
-        def display(self, *_: object, **__: object) -> None:
-            pass
-
-    return Bar
-
-
-def _progress(bars: list[Any]) -> str:
-    """It gives no total size, since the client learns that only as it goes."""
-    done = max((bar.n for bar in bars if bar.unit == "B"), default=0)
-    files = [f", {bar.n} of {bar.total} files" for bar in bars if bar.unit != "B"]
-    return f"{done / 1e6:.0f} MB{''.join(files)}"
-
-
-def _fetch(
-    name: str, revision: str | None, patterns: list[str] | None, report: OnProgress | None
+def fetch_files(
+    name: str, revision: str | None, report: OnProgress | None, patterns: list[str] | None = None
 ) -> Path:
+    """Downloads the files that match `patterns`, or every file. A local folder is only checked."""
     if not is_hub_id(name):
         if not Path(name).is_dir():
             raise FatalError("ModelNotFound", f"{name} is not a folder")
@@ -83,10 +52,30 @@ def _fetch(
         wanted = f"{name} at {revision}" if revision else name
         if offline:
             cache = os.environ.get("HF_HUB_CACHE", "the hub cache")
-            raise FatalError(
-                "ModelNotFound", f"{wanted} is not in {cache}, and downloads are off"
-            ) from error
-        detail = " ".join(str(error).split())
-        raise FatalError(
-            "ModelNotFound", f"cannot fetch {wanted} from the hub: {detail}"
-        ) from error
+            message = f"{wanted} is not in {cache}, and downloads are off"
+        else:
+            message = f"cannot fetch {wanted} from the hub: {' '.join(str(error).split())}"
+        raise FatalError("ModelNotFound", message) from error
+
+
+def _hidden_bar(bars: list[Any]) -> Any:
+    """The client tells its progress only to progress bars. These join `bars`, and draw nothing."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            hidden = {"disable": False, "leave": False, "file": io.StringIO()}
+            super().__init__(*arguments, **options | hidden)  # type: ignore[no-untyped-call]
+            bars.append(self)
+
+        def display(self, *_: object, **__: object) -> None:
+            pass
+
+    return Bar
+
+
+def _progress(bars: list[Any]) -> str:
+    """It gives no total size, since the client learns that only as it goes."""
+    done = max((bar.n for bar in bars if bar.unit == "B"), default=0)
+    files = [f", {bar.n} of {bar.total} files" for bar in bars if bar.unit != "B"]
+    return f"{done / 1e6:.0f} MB{''.join(files)}"

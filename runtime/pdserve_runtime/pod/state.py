@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 class PodState(ABC):
     def __init__(self, config: PodConfig, stages: dict[str, str]) -> None:
-        self._config = config
+        self._config, self.abilities = config, ENGINES[config.engine]
         self.counters: Counter[str] = Counter()
         self.capacity: int | None = None
         self.running = self.waiting = 0  # sequences, where the engine tells
@@ -111,7 +111,7 @@ class PodState(ABC):
             version=self.version,
             deployment=self._config.deployment,
             engine=self._config.engine,
-            abilities=ENGINES[self._config.engine],
+            abilities=self.abilities,
             role=self._config.role,
             revision=self._config.revision,
             served_name=self._config.model.served_name,

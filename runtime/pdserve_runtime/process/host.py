@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 from pathlib import Path
+from typing import NamedTuple
 
 from pdserve_runtime.contract import CPU_REQUEST_ENV
 
@@ -13,6 +14,12 @@ _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _libc = ctypes.CDLL(None)
+
+
+class ProcessStat(NamedTuple):
+    state: str  # of the main thread
+    cpu_ticks: int  # of all threads
+    start_ticks: int
 
 
 def machine_memory() -> int:
@@ -37,6 +44,14 @@ def usable_cores(cgroup: Path = CGROUP) -> int:
     else:
         cores = int(os.environ.get(CPU_REQUEST_ENV, "1"))
     return max(1, min(cores, len(os.sched_getaffinity(0))))
+
+
+def process_stat(pid: int) -> ProcessStat | None:
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return ProcessStat(fields[0].decode(), int(fields[11]) + int(fields[12]), int(fields[19]))
 
 
 def _words(path: Path) -> list[str]:

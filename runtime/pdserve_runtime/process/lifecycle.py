@@ -1,6 +1,7 @@
 """How a container's first process reads its settings, is stopped, and records why it ended."""
 
 import asyncio
+import json
 import logging
 import os
 import signal
@@ -12,7 +13,7 @@ from typing import NoReturn, TypeVar
 import uvloop
 from pydantic import BaseModel, ValidationError
 
-from pdserve_runtime.contract import CONFIG_ENV, Failure
+from pdserve_runtime.contract import CONFIG_ENV, Failure, PodConfig
 from pdserve_runtime.errors import FatalError
 
 Config = TypeVar("Config", bound=BaseModel)
@@ -21,11 +22,19 @@ TERMINATION_LOG = Path("/dev/termination-log")
 
 
 def read_config(kind: type[Config]) -> Config:
+    return _parse(kind, os.environ.get(CONFIG_ENV, ""), CONFIG_ENV)
+
+
+def read_settings(kind: type[Config], config: PodConfig) -> Config:
+    return _parse(kind, json.dumps(config.engine_settings), f"{CONFIG_ENV}.engineSettings")
+
+
+def _parse(kind: type[Config], text: str, source: str) -> Config:
     try:
-        return kind.model_validate_json(os.environ.get(CONFIG_ENV, ""))
+        return kind.model_validate_json(text)
     except ValidationError as error:
         first = error.errors()[0]
-        where = ".".join(map(str, [CONFIG_ENV, *first["loc"]]))
+        where = ".".join(map(str, [source, *first["loc"]]))
         raise FatalError("InvalidConfig", f"{where}: {first['msg']}") from error
 
 

@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import aiohttp
 import msgspec
 from kubernetes.aio import client, config, dynamic
+from yarl import URL
 
 from pdserve_runtime.contract import HTTP_PORT_NAME, ServiceDiscovery
 
@@ -31,7 +33,7 @@ def ready_addresses(slices: list[Slice]) -> set[str]:
             if ports and endpoint.get("conditions", {}).get("ready") is not False:
                 ip = endpoint["addresses"][0]
                 pod = endpoint.get("targetRef", {}).get("uid", ip)
-                found[pod] = f"[{ip}]:{ports[0]}" if ":" in ip else f"{ip}:{ports[0]}"
+                found[pod] = URL.build(host=ip, port=ports[0]).raw_authority
     return set(found.values())
 
 
@@ -43,10 +45,9 @@ async def follow_endpoints(
     async with client.ApiClient() as api:
         # Not awaited, which would run API discovery: the one path that we read is known.
         untyped = dynamic.DynamicClient(api)  # type: ignore[no-untyped-call]
-        slices = _Slices(untyped, where, changed)
         while True:
             try:
-                await slices.list_and_watch()
+                await _list_and_watch(untyped, where, changed)
             except (
                 client.ApiException,
                 aiohttp.ClientError,
@@ -57,40 +58,29 @@ async def follow_endpoints(
                 await asyncio.sleep(_RETRY_SECONDS)
 
 
-class _Slices:
-    def __init__(
-        self, api: Any, where: ServiceDiscovery, changed: Callable[[set[str]], None]
-    ) -> None:
-        self._api, self._changed = api, changed
-        self._path = f"/apis/discovery.k8s.io/v1/namespaces/{where.namespace}/endpointslices"
-        self._selector = f"kubernetes.io/service-name in ({','.join(where.services)})"
+async def _list_and_watch(
+    api: Any, where: ServiceDiscovery, changed: Callable[[set[str]], None]
+) -> None:
+    path = f"/apis/discovery.k8s.io/v1/namespaces/{where.namespace}/endpointslices"
+    selector = f"kubernetes.io/service-name in ({','.join(where.services)})"
+    get = partial(api.request, "get", path, label_selector=selector, serialize=False)
+    async with asyncio.timeout(_REQUEST_SECONDS), await get() as response:
+        listing = msgspec.json.decode(await response.read())
+    known = {item["metadata"]["name"]: item for item in listing["items"]}
+    changed(ready_addresses(list(known.values())))
 
-    async def list_and_watch(self) -> None:
-        async with asyncio.timeout(_REQUEST_SECONDS), await self._get() as response:
-            listing = msgspec.json.decode(await response.read())
-        known = {item["metadata"]["name"]: item for item in listing["items"]}
-        self._changed(ready_addresses(list(known.values())))
-
-        version = listing["metadata"]["resourceVersion"]
-        async with (
-            asyncio.timeout(_WATCH_SECONDS + _LATE_SECONDS),
-            await self._get(
-                watch=True, resource_version=version, timeout_seconds=_WATCH_SECONDS
-            ) as response,
-        ):
-            while line := await response.content.readline():
-                change = msgspec.json.decode(line)
-                if change["type"] == "ERROR":
-                    raise client.ApiException(reason=change["object"].get("message"))
-                name = change["object"]["metadata"]["name"]
-                if change["type"] == "DELETED":
-                    known.pop(name, None)
-                else:
-                    known[name] = change["object"]
-                self._changed(ready_addresses(list(known.values())))
-
-    async def _get(self, **query: object) -> aiohttp.ClientResponse:
-        response: aiohttp.ClientResponse = await self._api.request(
-            "get", self._path, label_selector=self._selector, serialize=False, **query
-        )
-        return response
+    version = listing["metadata"]["resourceVersion"]
+    async with (
+        asyncio.timeout(_WATCH_SECONDS + _LATE_SECONDS),
+        await get(watch=True, resource_version=version, timeout_seconds=_WATCH_SECONDS) as response,
+    ):
+        while line := await response.content.readline():
+            change = msgspec.json.decode(line)
+            if change["type"] == "ERROR":
+                raise client.ApiException(reason=change["object"].get("message"))
+            name = change["object"]["metadata"]["name"]
+            if change["type"] == "DELETED":
+                known.pop(name, None)
+            else:
+                known[name] = change["object"]
+            changed(ready_addresses(list(known.values())))

@@ -2,24 +2,23 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
 import aiohttp
 import msgspec
 
 from pdserve_runtime.router.pods import Pod
+from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.errors import REFUSAL_CODES, HttpError
 
 # An answer that is not streamed is silent until it is whole.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=1800)
-
-Json = dict[str, Any]
 
 
 class LegError(Exception):
     def __init__(self, error: HttpError) -> None:
         super().__init__(error.for_log)
         self.error = error
+        self.suspects: list[Pod] = []  # the leg's own pod, then any other that may be at fault
 
 
 class RefusedError(LegError):
@@ -61,19 +60,15 @@ def pod_error(status: int, body: bytes) -> HttpError:
 async def post(
     http: aiohttp.ClientSession, pod: Pod, path: str, body: Json, headers: dict[str, str]
 ) -> AsyncIterator[aiohttp.ClientResponse]:
-    """Gives an answer below 500. Any failure of the pod, also within the block, is a LegError."""
+    """Yields an answer below 500. Any failure of the pod, also within the block, is a LegError."""
     if not pod.serving:
         raise RefusedError(HttpError(503, "the pod is no longer ready"))
     data = aiohttp.BytesPayload(msgspec.json.encode(body), content_type="application/json")
+    url = f"http://{pod.address}{path}"
     try:
         async with (
             pod.while_alive(),
-            http.post(
-                f"http://{pod.address}{path}",
-                data=data,
-                headers=headers,
-                timeout=_TIMEOUT,
-            ) as answer,
+            http.post(url, data=data, headers=headers, timeout=_TIMEOUT) as answer,
         ):
             if answer.status == 429:
                 raise BusyError(pod_error(answer.status, await answer.read()))
@@ -81,11 +76,7 @@ async def post(
                 error = pod_error(answer.status, await answer.read())
                 raise RefusedError(error) if error.code in REFUSAL_CODES else LostError(error)
             yield answer
-    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-        raise RefusedError(_broken(error)) from error
     except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
-        raise LostError(_broken(error)) from error
-
-
-def _broken(error: Exception) -> HttpError:
-    return HttpError(502, f"the connection to a model pod failed ({type(error).__name__})")
+        broken = HttpError(502, f"the connection to a model pod failed ({type(error).__name__})")
+        unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+        raise (RefusedError if unsent else LostError)(broken) from error

@@ -17,10 +17,42 @@ from pdserve_runtime.router.api_keys import require_api_key
 from pdserve_runtime.router.dispatch.in_turn import Releases
 from pdserve_runtime.router.drain import Drain
 from pdserve_runtime.router.metrics import RouterMetrics
-from pdserve_runtime.router.pods import Models, Pods
+from pdserve_runtime.router.pods import Pods
 from pdserve_runtime.router.relay import Relay
 from pdserve_runtime.web.bodies import default_budget
 from pdserve_runtime.web.service import listen, models_route
+from pdserve_runtime.web.tracing import COMPLETION_ROUTES
+
+
+def client_routes(relay: Relay) -> list[web.RouteDef]:
+    async def livez(_: web.Request) -> web.Response:
+        return web.Response(text="alive\n")
+
+    async def readyz(_: web.Request) -> web.Response:
+        ready, serving = relay.pods.ready, len(relay.pods.serving())
+        if isinstance(relay.config.discovery, StaticDiscovery):
+            # With no cluster, this is the only place to ask whether everything is up.
+            ready = ready and serving == len(relay.config.discovery.addresses)
+        return web.Response(status=200 if ready else 503, text=f"model pods ready: {serving}\n")
+
+    return [
+        web.get("/livez", livez),
+        web.get("/readyz", readyz),
+        web.get("/health", readyz),
+        models_route(relay.pods.names.offered),
+        *(web.post(path, relay.complete) for path in COMPLETION_ROUTES),
+    ]
+
+
+def admin_routes(relay: Relay) -> list[web.RouteDef]:
+    async def status(_: web.Request) -> web.Response:
+        found = RouterStatus(
+            pods=sorted(pod.address for pod in relay.pods.serving()),
+            counters=RouterCounters(**relay.counters),
+        )
+        return web.json_response(text=found.model_dump_json())
+
+    return [web.get("/status", status)]
 
 
 async def serve() -> None:
@@ -33,7 +65,7 @@ async def serve() -> None:
         http = await enter(aiohttp.ClientSession(connector=connector, cookie_jar=cookies))
         tasks, releases = asyncio.TaskGroup(), Releases(http)
         pods = Pods(http, tasks, config.deployment)
-        relay = Relay(config, pods, Models(pods), http, releases)
+        relay = Relay(config, pods, http, releases)
         metrics = RouterMetrics(relay)
         if config.admin_port is not None:
             await enter(listen(config, config.admin_port, [*admin_routes(relay), metrics.route]))
@@ -61,35 +93,3 @@ def main() -> None:
             uvloop.run(serve())
     except FatalError as error:
         sys.exit(str(error))
-
-
-def client_routes(relay: Relay) -> list[web.RouteDef]:
-    async def livez(_: web.Request) -> web.Response:
-        return web.Response(text="alive\n")
-
-    async def readyz(_: web.Request) -> web.Response:
-        ready, serving = relay.pods.ready, len(relay.pods.serving())
-        if isinstance(relay.config.discovery, StaticDiscovery):
-            # With no cluster, this is the only place to ask whether everything is up.
-            ready = ready and serving == len(relay.config.discovery.addresses)
-        return web.Response(status=200 if ready else 503, text=f"model pods ready: {serving}\n")
-
-    return [
-        web.get("/livez", livez),
-        web.get("/readyz", readyz),
-        web.get("/health", readyz),
-        models_route(relay.models.served),
-        web.post("/v1/chat/completions", relay.complete),
-        web.post("/v1/completions", relay.complete),
-    ]
-
-
-def admin_routes(relay: Relay) -> list[web.RouteDef]:
-    async def status(_: web.Request) -> web.Response:
-        found = RouterStatus(
-            pods=sorted(pod.address for pod in relay.pods.serving()),
-            counters=RouterCounters(**relay.counters),
-        )
-        return web.json_response(text=found.model_dump_json())
-
-    return [web.get("/status", status)]

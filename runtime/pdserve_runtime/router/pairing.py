@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from pdserve_runtime.contract import Role
+from pdserve_runtime.contract import Abilities, Role
 from pdserve_runtime.router.pods import Identity, Pod, able_decodes
 
 # Holding the whole prompt outweighs this many requests in flight. A decode pod saves only a pull.
@@ -14,6 +14,10 @@ _PREFIX_WORTH: dict[Role, float] = {"prefill": 2.5, "decode": 0.5}
 class Route:
     prefill: Pod | None  # None: the decode pod computes the prompt
     decode: Pod
+    # Copied from the decode pod, since another pod may have its address after a long prefill.
+    identity: Identity
+    incarnation: str
+    abilities: Abilities
 
 
 def choose_route(pods: list[Pod], hashes: list[int], *, hand_off: bool) -> Route | None:
@@ -21,8 +25,9 @@ def choose_route(pods: list[Pod], hashes: list[int], *, hand_off: bool) -> Route
     if not (decodes := able_decodes(pods)):
         return None
     decode = _cheapest(decodes, hashes, "decode")
-    hand_off = hand_off or decode.needs_prefill
-    return Route(choose_prefill(pods, decode.identity, hashes) if hand_off else None, decode)
+    hand_off = hand_off or not decode.abilities.decodes_alone
+    prefill = choose_prefill(pods, decode.identity, hashes) if hand_off else None
+    return Route(prefill, decode, decode.identity, decode.incarnation, decode.abilities)
 
 
 def choose_prefill(pods: list[Pod], identity: Identity, hashes: list[int]) -> Pod | None:

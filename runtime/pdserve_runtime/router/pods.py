@@ -10,13 +10,14 @@ from typing import NamedTuple
 import aiohttp
 from pydantic import ValidationError
 
-from pdserve_runtime.contract import ENGINES, PodStatus, Role
+from pdserve_runtime.contract import AT_ONCE, IN_TURN, Abilities, PodStatus, PushAddress, Role
 from pdserve_runtime.router.prefixes import RecentPrefixes
 from pdserve_runtime.web.service import unknown_model
 
 _POLL_SECONDS = 5
 _SILENCE_SECONDS = 10  # then a pod is taken for dead, since a lost node sends no reset
 _RETRY_SECONDS = 0.2
+_FORGET_SECONDS = 60  # after this long, a name with no pods is taken to have been rolled away
 GAP_SECONDS = 1  # this long with no decode pod is waited out, not reported
 
 log = logging.getLogger(__name__)
@@ -35,8 +36,10 @@ class Pod:
         self.address = address
         self.listed = True  # among the ready endpoints
         self.status: PodStatus | None = None  # set exactly while the pod says that it can serve
-        self.served_name = self.incarnation = ""  # the last known
-        self.engine: str = "builtin"
+        # These four keep their last known values while the pod cannot serve.
+        self.served_name = self.incarnation = ""
+        self.abilities = Abilities()
+        self.push_address: PushAddress | None = None
         self.in_flight = 0
         self.prefixes = RecentPrefixes()
         self._legs: set[asyncio.Timeout] = set()
@@ -55,13 +58,12 @@ class Pod:
         return bool(self.status and self.status.capacity and self.in_flight >= self.status.capacity)
 
     @property
-    def needs_prefill(self) -> bool:
-        return not ENGINES[self.engine].decodes_alone
-
-    @property
     def identity(self) -> Identity:
         assert self.status is not None and self.status.cache is not None
-        return Identity(self.engine, self.status.revision, self.status.cache.fingerprint)
+        return Identity(self.status.engine, self.status.revision, self.status.cache.fingerprint)
+
+    def can_resume(self, fingerprint: str) -> bool:
+        return self.abilities.resumes_streams and self.identity.fingerprint == fingerprint
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -90,13 +92,15 @@ class Pod:
     def heard(self, status: PodStatus, deployment: str) -> None:
         if status.cache and status.cache.incarnation != self.incarnation:
             self.give_up("another pod has its address")
-            self.incarnation = status.cache.incarnation
-        if status.deployment != deployment:
-            log.warning("pod %s: belongs to %r; not using it", self.address, status.deployment)
-            self.served_name, self.status = "", None
-            return
-        self.served_name, self.engine = status.served_name, status.engine
-        self.update(status if status.phase == "Ready" else None, status.phase)
+            self.incarnation, self.push_address = (
+                status.cache.incarnation,
+                status.cache.push_address,
+            )
+        self.served_name = status.served_name if status.deployment == deployment else ""
+        self.abilities = status.abilities
+        if reason := _why_unusable(status, deployment):
+            log.warning("pod %s: %s; not using it", self.address, reason)
+        self.update(status if status.phase == "Ready" and not reason else None, status.phase)
 
     def update(self, status: PodStatus | None, reason: str) -> None:
         if (status is None) != (self.status is None):
@@ -105,12 +109,44 @@ class Pod:
         self.status = status
 
 
+def _why_unusable(status: PodStatus, deployment: str) -> str | None:
+    if status.deployment != deployment:
+        return f"belongs to {status.deployment!r}"
+    if (dispatch := status.abilities.dispatch) not in (IN_TURN, AT_ONCE):
+        return f"its dispatch {dispatch!r} is unknown to this router"
+    if dispatch == AT_ONCE and status.cache and not status.cache.push_address:
+        return "it names no address to push KV to"
+    return None
+
+
 def able_decodes(pods: list[Pod]) -> list[Pod]:
     """Those with a prefill peer among `pods`, or failing that, those that can do without."""
     decodes = [pod for pod in pods if pod.role == "decode"]
     offered = {pod.identity for pod in pods if pod.role == "prefill"}
     paired = [pod for pod in decodes if pod.identity in offered]
-    return paired or [pod for pod in decodes if not pod.needs_prefill]
+    return paired or [pod for pod in decodes if pod.abilities.decodes_alone]
+
+
+class ServedNames:
+    """The model names that the pods serve. A name outlasts its pods, since they may come back."""
+
+    def __init__(self) -> None:
+        self._last_seen: dict[str, float] = {}
+        self._serving: set[str] = set()
+
+    def update(self, listed: list[Pod], now: float) -> None:
+        self._serving = {pod.served_name for pod in listed if pod.serving}
+        # A name is forgotten only while another is listed, so an outage of any length keeps it.
+        if names := {pod.served_name for pod in listed if pod.served_name}:
+            recent = {n: t for n, t in self._last_seen.items() if now - t < _FORGET_SECONDS}
+            self._last_seen = recent | dict.fromkeys(names, now)
+
+    def offered(self) -> list[str]:
+        return sorted(self._serving or self._last_seen)
+
+    def check(self, name: object) -> None:
+        if self._last_seen and name not in (None, "", *self._last_seen):
+            raise unknown_model(name, self.offered())
 
 
 class Pods:
@@ -121,6 +157,7 @@ class Pods:
         self._followed: dict[str, Pod] = {}
         self._changed = asyncio.Event()
         self._can_decode = False
+        self.names = ServedNames()
         self.gap_ends = 0.0  # GAP_SECONDS after the last decode pod stopped serving
 
     @property
@@ -137,11 +174,9 @@ class Pods:
             pod.listed = address in addresses
         self._announce()
 
-    def listed(self) -> list[Pod]:
-        return [pod for pod in self._followed.values() if pod.listed]
-
-    def serving(self) -> list[Pod]:
-        return [pod for pod in self._followed.values() if pod.serving]
+    def serving(self, name: object = None) -> list[Pod]:
+        pods = self._followed.values()
+        return [pod for pod in pods if pod.serving and name in (None, "", pod.served_name)]
 
     async def changed(self, timeout: float) -> None:
         with suppress(TimeoutError):
@@ -183,22 +218,6 @@ class Pods:
         could, self._can_decode = self._can_decode, bool(able_decodes(self.serving()))
         if could and not self._can_decode:
             self.gap_ends = time.monotonic() + GAP_SECONDS
+        self.names.update([pod for pod in self._followed.values() if pod.listed], time.monotonic())
         self._changed.set()
         self._changed = asyncio.Event()
-
-
-class Models:
-    def __init__(self, pods: Pods) -> None:
-        self._pods = pods
-
-    def served(self) -> list[str]:
-        return sorted({pod.served_name for pod in self._pods.serving()})
-
-    def check(self, name: object) -> None:
-        """A name whose pods are down for now is not unknown."""
-        known = [pod.served_name for pod in self._pods.listed()]
-        if any(known) and name not in (None, "", *known):
-            raise unknown_model(name, self.served())
-
-    def pods_for(self, name: object) -> list[Pod]:
-        return [pod for pod in self._pods.serving() if name in (None, "", pod.served_name)]

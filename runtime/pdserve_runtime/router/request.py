@@ -1,66 +1,56 @@
 """One client's request and its reply, which outlive the pods that serve them."""
 
-import logging
-import time
-from collections import Counter
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Protocol
 
 import aiohttp
 from aiohttp import web
 
 from pdserve_runtime.process import logs
-from pdserve_runtime.router.legs import BusyError, Json, LostError, RefusedError, post
+from pdserve_runtime.router.dispatch.streams import Events, PlainEvents, Transcript
+from pdserve_runtime.router.legs import LegError, LostError, UnfitError, pod_error, post
 from pdserve_runtime.router.pairing import Route
 from pdserve_runtime.router.pods import Pod
 from pdserve_runtime.router.prefixes import prefix_hashes
-from pdserve_runtime.router.retries import Retries
+from pdserve_runtime.web.at_once import reschedule_error
+from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.errors import INCARNATION_HEADER, HttpError
+from pdserve_runtime.web.resume import NOTES_HEADER, ORIGIN_HEADER, RESUME_FIELD
 from pdserve_runtime.web.sse import END_OF_STREAM, EVENT_STREAM, EVENT_STREAM_HEADERS, event
 from pdserve_runtime.web.tracing import ID_HEADER
 
 _KEPT = ("Content-Type", "Retry-After")
-
-log = logging.getLogger(__name__)
-
-
-class Events(Protocol):
-    """Reads one engine's streams."""
-
-    complete: bool
-
-    def take(self, data: bytes) -> bytes: ...
-
-    def why_incomplete(self) -> HttpError: ...
 
 
 class ClientReply:
     def __init__(self, request: web.Request, headers: dict[str, str]) -> None:
         self._request, self._headers = request, headers
         self._stream = web.StreamResponse(headers=EVENT_STREAM_HEADERS | headers)
-        self.begun = False  # whether the client has part of an answer
+        self.writes = 0
+
+    @property
+    def begun(self) -> bool:
+        """Whether the client has part of an answer."""
+        return self.writes > 0
 
     async def whole(self, answer: aiohttp.ClientResponse) -> web.Response:
         headers = self._headers | {n: answer.headers[n] for n in _KEPT if n in answer.headers}
         return web.Response(status=answer.status, body=await answer.read(), headers=headers)
 
-    async def relay(self, answer: aiohttp.ClientResponse, reader: Events) -> web.StreamResponse:
-        if answer.content_type != EVENT_STREAM:
-            return await self.whole(answer)
-        stream = self._stream
+    async def stream(self, answer: aiohttp.ClientResponse, reader: Events) -> web.StreamResponse:
         while data := await answer.content.readany():
             if not (events := reader.take(data)):
                 continue
             try:
-                if not self.begun:
-                    self.begun = True
-                    await stream.prepare(self._request)
+                self.writes += 1
+                if self.writes == 1:
+                    await self._stream.prepare(self._request)
                 if reader.complete:
                     return await self.end(events)
-                await stream.write(events)
+                await self._stream.write(events)
             except ConnectionError:  # the client left
-                return stream
+                return self._stream
         raise LostError(reader.why_incomplete())
 
     async def fail(self, error: HttpError) -> web.StreamResponse:
@@ -76,59 +66,72 @@ class ClientReply:
         return self._stream
 
 
-class Dispatch(Protocol):
-    """How one engine's pods take one request."""
-
-    def reusable_route(self) -> Route | None:
-        """One that would save work already done."""
-
-    async def attempt(self, route: Route) -> web.StreamResponse | None:
-        """None asks for another route. A LegError is the decode pod's."""
-
-    def close(self) -> None: ...
-
-
 class RoutedRequest:
-    def __init__(
-        self,
-        request: web.Request,
-        body: Json,
-        http: aiohttp.ClientSession,
-        counters: Counter[str],
-        candidates: Callable[[object], list[Pod]],  # by served name
-    ) -> None:
-        self.body, self.counters = body, counters
-        self._path, self._http, self._candidates = request.path, http, candidates
+    def __init__(self, request: web.Request, body: Json, http: aiohttp.ClientSession) -> None:
+        self.body, self.hashes = body, prefix_hashes(body)
+        self._path, self._http = request.path, http
         self._headers = {ID_HEADER: logs.request_id.get()}
+        self._transcript = Transcript()
         self.reply = ClientReply(request, self._headers)
-        self.hashes = prefix_hashes(body)
-        self.retries = Retries()
-        self.fingerprint = ""  # of the last decode pod that answered
-
-    def allowed(self) -> list[Pod]:
-        if self.reply.begun:
-            pods = [p for p in self._candidates(None) if p.identity.fingerprint == self.fingerprint]
-        else:
-            pods = self._candidates(self.body.get("model"))
-        return self.retries.allowed(pods, time.monotonic())
 
     @asynccontextmanager
     async def post(
-        self, pod: Pod, incarnation: str, body: Json, headers: dict[str, str] | None = None
+        self, pod: Pod, incarnation: str, fields: Json, headers: dict[str, str] | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Sends the request with `fields` added. A LegError in the block is put down to `pod`."""
         pod.prefixes.add(self.hashes)
         headers = self._headers | {INCARNATION_HEADER: incarnation} | (headers or {})
         try:
-            async with post(self._http, pod, self._path, body, headers) as answer:
+            async with post(self._http, pod, self._path, self.body | fields, headers) as answer:
+                # Once one pod has accepted the request, another's 4xx is not the client's fault.
+                if self.reply.begun and answer.status != 200:
+                    raise UnfitError(pod_error(answer.status, await answer.read()))
                 yield answer
-        except BusyError as busy:
-            if self.reply.begun:  # too late for a 429, so this one waits its turn
-                raise RefusedError(busy.error) from busy
+        except LegError as failure:
+            failure.suspects.append(pod)
             raise
 
-    def count(self, counter: str, what: str) -> None:
-        self.counters[counter] += 1
-        self.log(what)
+    async def decode(
+        self, route: Route, fields: Json, on_accepted: Callable[[], None]
+    ) -> web.StreamResponse:
+        """Runs the decode leg, and passes its answer on from where the client's stream stands."""
+        events: Events = PlainEvents()
+        headers = {}
+        if route.abilities.resumes_streams:
+            events, headers = self._transcript, {NOTES_HEADER: "1"}
+        if self.reply.begun:
+            fields = fields | {RESUME_FIELD: self._transcript.resume()}
+        try:
+            async with self.post(route.decode, route.incarnation, fields, headers) as answer:
+                if answer.status == 200:
+                    on_accepted()
+                if answer.content_type == EVENT_STREAM:
+                    self._transcript.begin_leg(answer.headers.get(ORIGIN_HEADER, ""))
+                    return await self.reply.stream(answer, events)
+                if error := reschedule_error(await answer.read()):
+                    raise LostError(error)
+                return await self.reply.whole(answer)
+        except LegError:
+            if events.complete:
+                return await self.reply.end()
+            if self.reply.begun:
+                self.body.pop("model", None)  # the next pod may serve these weights by another name
+            raise
 
-    def log(self, what: str) -> None:
-        log.warning("%s", what)
+
+class Dispatch(ABC):
+    """One way in which a request crosses two pods. It leaves every retry to `retries`."""
+
+    def __init__(self, request: RoutedRequest) -> None:
+        self.request = request
+
+    @abstractmethod
+    async def attempt(self, route: Route, on_accepted: Callable[[], None]) -> web.StreamResponse:
+        """Tries the route once. Raises a LegError that says which pod failed, and how."""
+
+    def reusable_route(self, pods: list[Pod]) -> Route | None:
+        """A route among `pods` that can use the prefill of an earlier attempt."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Frees whatever a pod still holds for the request."""

@@ -1,58 +1,154 @@
-"""Which pods one request may still try, after those that failed it."""
+"""Decides which pods one request tries, and what follows each failure. It counts each decision."""
 
+import logging
 import math
+import time
+from collections import Counter
+from dataclasses import replace
+from functools import partial
 
-from pdserve_runtime.router.legs import BusyError, LegError, LostError, UnfitError
-from pdserve_runtime.router.pods import Pod, able_decodes
-from pdserve_runtime.web.errors import HttpError
+from aiohttp import web
 
-MAX_LOSSES = 3  # the request itself may be what brings its pods down
-WAIT_SECONDS = 20  # for a decode pod to take over: time for a small engine to restart
-REST_SECONDS = 0.5  # before a pod is tried again, by when its status shows if it is down
+from pdserve_runtime.router.legs import BusyError, LegError, LostError, RefusedError, UnfitError
+from pdserve_runtime.router.pairing import Route, choose_prefill, choose_route
+from pdserve_runtime.router.pods import Pod, Pods, able_decodes
+from pdserve_runtime.router.request import Dispatch, RoutedRequest
+from pdserve_runtime.web.errors import HttpError, overloaded
+
+MAX_LOSSES = 3  # a request stops after this many, since it may be what brings its pods down
+WAIT_SECONDS = 20  # how long to wait for another decode pod: enough for a small engine to restart
+REST_SECONDS = 0.5  # the pause before a pod is tried again, in which its status can show it down
+
+log = logging.getLogger(__name__)
 
 
 class Retries:
-    def __init__(self) -> None:
-        self.deadline: float | None = None  # of the wait for a decode pod, once one has failed
-        self._last_loss: HttpError | None = None
+    def __init__(
+        self, request: RoutedRequest, pods: Pods, counters: Counter[str], *, hand_off: bool
+    ) -> None:
+        self._request, self._reply, self._hand_off = request, request.reply, hand_off
+        self._pods, self._counters = pods, counters
+        self._deadline: float | None = None  # when to stop waiting, once a decode pod has failed
         self._again_at: dict[Pod, float] = {}
+        self._fingerprint = ""  # of the decode pod that last accepted the request
+        self._prefill_retry_due = False
+        self._last_loss: HttpError | None = None
         self._losses = 0
 
-    def prefill_failed(self, pod: Pod, failure: LegError) -> None:
-        self._again_at[pod] = math.inf
-        self._count(failure)
+    async def run(self, dispatches: dict[str, Dispatch]) -> web.StreamResponse:
+        """Tries routes until the client has an answer or an error."""
+        route = None
+        try:
+            while True:
+                route = route or await self._next_route(dispatches)
+                try:
+                    with route.decode.busy():
+                        dispatch = dispatches[route.abilities.dispatch]
+                        return await dispatch.attempt(route, partial(self._accepted, route))
+                except LegError as failure:
+                    route = self._after_failure(route, failure)
+        except HttpError as error:
+            if error.status == 429 and not self._reply.begun:
+                self._counters["rejections"] += 1
+            else:
+                self._count("failures", f"failed: {error.for_log}")
+            return await self._reply.fail(error)
+        finally:
+            for dispatch in dispatches.values():
+                dispatch.close()
 
-    def decode_failed(self, pod: Pod, failure: LegError, now: float) -> None:
-        if isinstance(failure, BusyError):
-            self._again_at[pod], self._last_loss = math.inf, failure.error
-            return
-        self._again_at[pod] = math.inf if isinstance(failure, UnfitError) else now + REST_SECONDS
-        if self.deadline is None or isinstance(failure, LostError):
-            self.deadline = now + WAIT_SECONDS
-        self._count(failure)
+    async def _next_route(self, dispatches: dict[str, Dispatch]) -> Route:
+        pods = self._allowed()
+        reusable = filter(None, (one.reusable_route(pods) for one in dispatches.values()))
+        route = next(reusable, None) or await self._fresh_route(pods)
+        if self._deadline and not self._reply.begun:
+            self._count("decode_retries", f"trying decode pod {route.decode.address}")
+        if self._prefill_retry_due and route.prefill and not route.abilities.decodes_alone:
+            self._prefill_retry_due = False
+            self._count("prefill_retries", f"trying prefill pod {route.prefill.address}")
+        return route
 
-    def pair_failed(self, pair: tuple[Pod, Pod], pods: list[Pod], failure: LegError) -> None:
-        """Either may be at fault, so each is passed over if `pods` has another like it."""
-        likes = {(pod.role, pod.identity) for pod in pods if pod not in pair}
-        spared = [pod for pod in pair if pod.serving and (pod.role, pod.identity) in likes]
-        self._again_at |= dict.fromkeys(spared or pair, math.inf)
-        self._count(failure)
+    async def _fresh_route(self, pods: list[Pod]) -> Route:
+        while True:
+            # A new request is turned away here, before a prefill pod has worked on it for nothing.
+            is_new = not (self._reply.begun or self._deadline)
+            roomy = [pod for pod in pods if not (is_new and pod.role == "decode" and pod.is_full)]
+            if route := choose_route(roomy, self._request.hashes, hand_off=self._hand_off):
+                # A recompute is not logged here, since a deployment may have no prefill pods.
+                self._counters["recomputes"] += self._hand_off and not route.prefill
+                return route
+            if able_decodes(pods):
+                raise overloaded("every decode pod is full")
+            left = (self._deadline or self._pods.gap_ends) - time.monotonic()
+            if left <= 0:
+                lacking = "prefill" if any(pod.role == "decode" for pod in pods) else "decode"
+                raise self._last_loss or HttpError(503, f"no {lacking} pod is ready")
+            await self._pods.changed(min(left, REST_SECONDS))
+            pods = self._allowed()
 
-    def allowed(self, pods: list[Pod], now: float) -> list[Pod]:
-        """A decode pod gets a second try only if there is no other."""
-        untried = [pod for pod in pods if pod not in self._again_at]
-        if able_decodes(untried) or now >= (self.deadline or 0):
+    def _allowed(self) -> list[Pod]:
+        """The pods to choose from. A decode pod gets a second try only if there is no other."""
+        if self._reply.begun:
+            pods = [pod for pod in self._pods.serving() if pod.can_resume(self._fingerprint)]
+        else:
+            pods = self._pods.serving(self._request.body.get("model"))
+        untried, now = [pod for pod in pods if pod not in self._again_at], time.monotonic()
+        if able_decodes(untried) or now >= (self._deadline or 0):
             return untried
         return [pod for pod in pods if self._again_at.get(pod, now) <= now]
 
-    def why_no_route(self, allowed: list[Pod]) -> HttpError:
-        lacking = "prefill" if any(pod.role == "decode" for pod in allowed) else "decode"
-        return self._last_loss or HttpError(503, f"no {lacking} pod is ready")
+    def _accepted(self, route: Route) -> None:
+        self._fingerprint = route.identity.fingerprint
+        if self._reply.begun:
+            self._count("resumes", f"carried on at {route.decode.address}")
 
-    def _count(self, failure: LegError) -> None:
+    def _after_failure(self, route: Route, failure: LegError) -> Route | None:
+        """Returns the route to try next, or None for a new choice. Raises to end the request."""
+        suspects = failure.suspects
+        if self._reply.begun and isinstance(failure, BusyError):
+            failure = RefusedError(failure.error)  # too late for a 429, so the stream waits
+        if route.prefill in suspects:
+            return self._prefill_failed(route, suspects, failure)
+        self._decode_failed(route, failure)
+        return None
+
+    def _prefill_failed(self, route: Route, suspects: list[Pod], failure: LegError) -> Route | None:
+        log.warning("lost prefill pod %s: %s", suspects[0].address, failure)
+        # Of two suspects, pass over those that have a replacement, or both if neither has one.
+        others = {(pod.role, pod.identity) for pod in self._allowed() if pod not in suspects}
+        replaced = [pod for pod in suspects if pod.serving and (pod.role, pod.identity) in others]
+        self._again_at |= dict.fromkeys(replaced or suspects, math.inf)
+        self._note_loss(failure)
+        if route.decode in suspects or not route.abilities.decodes_alone:
+            self._prefill_retry_due = True
+            return None
+        if prefill := choose_prefill(self._allowed(), route.identity, self._request.hashes):
+            self._count("prefill_retries", f"trying prefill pod {prefill.address}")
+        elif isinstance(failure, BusyError):
+            raise failure.error  # an overload of prompts must not spill onto the pods that stream
+        else:
+            self._count("recomputes", f"{route.decode.address} computes the prompt itself")
+        return replace(route, prefill=prefill)
+
+    def _decode_failed(self, route: Route, failure: LegError) -> None:
+        if self._reply.begun and not route.abilities.resumes_streams:
+            limit = f"a stream of the {route.identity.engine} engine cannot be carried on"
+            raise HttpError(502, f"{failure}; {limit}", code="stream_lost")
+        log.warning("lost decode pod %s: %s", route.decode.address, failure)
+        now, for_good = time.monotonic(), isinstance(failure, BusyError | UnfitError)
+        self._again_at[route.decode] = math.inf if for_good else now + REST_SECONDS
+        if isinstance(failure, LostError) or not (self._deadline or isinstance(failure, BusyError)):
+            self._deadline = now + WAIT_SECONDS
+        self._note_loss(failure)
+
+    def _note_loss(self, failure: LegError) -> None:
         if isinstance(failure, BusyError | LostError):
             self._last_loss = failure.error
         if isinstance(failure, LostError):
             self._losses += 1
             if self._losses == MAX_LOSSES:
                 raise failure.error
+
+    def _count(self, counter: str, what: str) -> None:
+        self._counters[counter] += 1
+        log.warning("%s", what)

@@ -1,1 +1,1 @@
-"""The supervisor of a FastDeploy that runs in another container of the same pod."""
+"""Supervises a stock engine in another container, and makes it speak our pod protocol."""

@@ -1,77 +1,83 @@
-"""Follows FastDeploy through the restarts of its container."""
+"""Follows a stock engine through the restarts of its container."""
 
 import asyncio
-import tempfile
 import time
-from pathlib import Path
+from abc import ABC, abstractmethod
 from typing import NoReturn
 
 import aiohttp
 from aiohttp import web
 
 from pdserve_runtime.contract import DRAIN_ROUTE, Failure, PodConfig
-from pdserve_runtime.contract.fastdeploy import FastDeploySettings
 from pdserve_runtime.errors import FatalError, ungrouped
 from pdserve_runtime.pod.drain import counted, finish_work
-from pdserve_runtime.sidecar.fastdeploy.log_files import LogFiles
-from pdserve_runtime.sidecar.processes import Process, find_server, ticks_now
+from pdserve_runtime.sidecar.processes import Process, ticks_now
 from pdserve_runtime.sidecar.proxy import forward
-from pdserve_runtime.sidecar.run import LOOK_SECONDS, Run
+from pdserve_runtime.sidecar.run import LOOK_SECONDS, EngineRun
 from pdserve_runtime.sidecar.state import SidecarState
 from pdserve_runtime.web.bodies import default_budget
 from pdserve_runtime.web.errors import HttpError
+from pdserve_runtime.web.tracing import COMPLETION_ROUTES
 
-_PERMANENT_FAILURES = ("QuantizationOverridden", "UserMismatch")
 
+class Sidecar(ABC):
+    _PERMANENT_FAILURES: tuple[str, ...] = ("UserMismatch",)  # a restart would not mend these
 
-class Sidecar:
-    def __init__(self, config: PodConfig) -> None:
-        settings = FastDeploySettings.model_validate(config.engine_settings)
-        self._config, self._settings = config, settings
-        self.state, self.body_budget = SidecarState(config), default_budget()
-        self._last_alive = 0  # when the last run was last seen, in ticks
-        self._logs = LogFiles(Path(settings.log_folder))
-        # A kept connection would race with FastDeploy's closing of idle ones.
+    def __init__(self, config: PodConfig, title: str, api_port: int) -> None:
+        self._config, self._api = config, f"http://127.0.0.1:{api_port}"
+        self.state, self.body_budget = SidecarState(config, title), default_budget()
+        self._last_alive = 0  # when the engine's server was last seen alive, in ticks since boot
+        # A kept-alive connection would race with the engine's closing of idle ones.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         self._http = aiohttp.ClientSession(connector=connector)
 
     def routes(self) -> list[web.RouteDef]:
-        work = [
-            web.post(path, self._forward) for path in ("/v1/chat/completions", "/v1/completions")
-        ]
-        hooks = [web.post(DRAIN_ROUTE, self._drain), web.post("/register", _accept_heartbeat)]
-        return counted(self.state, work) + hooks
+        work = [web.post(path, self._forward) for path in COMPLETION_ROUTES]
+        return [*counted(self.state, work), web.post(DRAIN_ROUTE, self._drain)]
 
     async def run(self) -> NoReturn:
         with ungrouped():
             async with self._http, asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._logs.follow())
+                tasks.create_task(self._follow_logs())
                 while True:
                     await self._follow(await self._next_server())
 
+    @abstractmethod
+    def _find_server(self, since_ticks: int) -> Process | None: ...
+
+    @abstractmethod
+    def _begin_run(self, server: Process) -> EngineRun: ...
+
+    @abstractmethod
+    async def _follow_logs(self) -> NoReturn: ...
+
+    @abstractmethod
+    async def _last_logged_error(self) -> str: ...
+
+    @abstractmethod
+    def _true_status(self, status: int, body: bytes) -> int:
+        """The status that the router should get for a whole answer of the engine."""
+
     async def _next_server(self) -> Process:
-        port, seconds = self._settings.ports.engine_queue, self._config.startup_timeout_seconds
-        record = Path(tempfile.gettempdir(), f"pdserve-fastdeploy-{port}")
+        seconds = self._config.startup_timeout_seconds
         deadline = time.monotonic() + seconds
-        while not (server := find_server(port, record, self._last_alive)):
+        while not (server := self._find_server(self._last_alive)):
             if self.state.phase == "Starting" and time.monotonic() > deadline:
-                message = f"no FastDeploy process was seen in {seconds:g} s"
+                message = f"no {self.state.title} process was seen in {seconds:g} s"
                 self.state.run_failed(Failure(reason="StartupTimeout", message=message))
             await asyncio.sleep(LOOK_SECONDS)
         return server
 
     async def _follow(self, server: Process) -> None:
-        self._logs.last_error = ""
         self.state.run_began()
         ending = asyncio.create_task(self._wait_for_end(server))
-        run = Run(self._config, self._settings, self.state, server)
         try:
-            # In a task of its own: a task group that fails as it is cancelled drops the cancel.
-            await asyncio.create_task(run.watch(self._http))
+            # The watch gets its own task: a task group that fails while cancelled drops the cancel.
+            await asyncio.create_task(self._begin_run(server).watch(self._http, self._api))
         except FatalError as error:
             if (this := asyncio.current_task()) and this.cancelling():
                 raise asyncio.CancelledError from error
-            if not (self.state.draining and self.state.idle):  # else it was told to stop
+            if not (self.state.draining and self.state.idle):  # an exit after a drain is expected
                 await self._fail(server, error.failure)
         await ending
         self.state.run_ended()
@@ -82,18 +88,18 @@ class Sidecar:
             await asyncio.sleep(LOOK_SECONDS)
 
     async def _fail(self, server: Process, cause: Failure) -> None:
-        self.state.observed({"FastDeploy": "failed"}, None)  # at once: the logs may take long
-        await asyncio.to_thread(self._logs.copy, last_words=True)
-        if self._logs.last_error:
-            message = f"{cause.message}; the last error logged is {self._logs.last_error}"
+        # Turn unready first, because reading the logs may take long.
+        self.state.observed({self.state.title: "failed"}, None)
+        if logged := await self._last_logged_error():
+            message = f"{cause.message}; the last error logged is {logged}"
             cause = Failure(reason=cause.reason, message=message)
         self.state.run_failed(cause)
-        if cause.reason not in _PERMANENT_FAILURES:
-            self.state.alive = False  # for the kubelet, should the signal not end it
+        if cause.reason not in self._PERMANENT_FAILURES:
+            self.state.alive = False  # the kubelet restarts the container if the kill fails
             server.kill()
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
-        return await forward(request, self._http, self._settings.ports.api, self.state)
+        return await forward(request, self._http, self._api, self.state, self._true_status)
 
     async def _drain(self, request: web.Request) -> web.Response:
         if request.remote != "127.0.0.1":
@@ -101,8 +107,3 @@ class Sidecar:
         self.state.drain()
         await finish_work(self.state, self._config.drain_timeout_seconds)
         return web.Response(text=f"{self.state.outstanding} left\n")
-
-
-async def _accept_heartbeat(_: web.Request) -> web.Response:
-    """FastDeploy insists on a router to register with, and logs an error at each refusal."""
-    return web.json_response({"status": "success"})

@@ -1,21 +1,20 @@
-"""An init container: downloads Hub models, and links them where FastDeploy is told to look."""
+"""An init container: downloads Hub models, and links them where the engine is told to look."""
 
 import asyncio
 import logging
 from functools import partial
 from pathlib import Path
 
-from pdserve_runtime.checkpoint.hub import fetch_repository
+from pdserve_runtime.checkpoint.hub import fetch_files
 from pdserve_runtime.contract import PodConfig, StockSettings, is_hub_id
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.process import logs
-from pdserve_runtime.process.lifecycle import cancel_on_signals, read_config, run_and_exit
+from pdserve_runtime.process import lifecycle, logs
 
 
 async def fetch() -> None:
-    config = read_config(PodConfig)
-    settings = StockSettings.model_validate(config.engine_settings)
-    cancel_on_signals()
+    config = lifecycle.read_config(PodConfig)
+    settings = lifecycle.read_settings(StockSettings, config)
+    lifecycle.cancel_on_signals()
     sources = [(config.model.name, config.model.revision, settings.model_folder)]
     if config.speculative and config.speculative.model and settings.mtp_folder:
         sources.append((config.speculative.model, None, settings.mtp_folder))
@@ -30,7 +29,7 @@ async def fetch() -> None:
 
 
 def _fetch_and_link(name: str, revision: str | None, link: Path) -> None:
-    folder = fetch_repository(name, revision, partial(logging.info, "fetching %s: %s", name))
+    folder = fetch_files(name, revision, partial(logging.info, "fetching %s: %s", name))
     link.parent.mkdir(parents=True, exist_ok=True)
     link.unlink(missing_ok=True)
     link.symlink_to(folder)
@@ -38,4 +37,4 @@ def _fetch_and_link(name: str, revision: str | None, link: Path) -> None:
 
 if __name__ == "__main__":
     logs.configure("fetch")
-    run_and_exit(fetch)
+    lifecycle.run_and_exit(fetch)

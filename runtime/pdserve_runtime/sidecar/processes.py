@@ -1,18 +1,16 @@
-"""FastDeploy's processes, from those files of /proc that need no right to trace them."""
+"""Finds another container's processes, from the files of /proc that need no right to trace."""
 
 import os
 import signal
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from pdserve_runtime.contract.fastdeploy import FASTDEPLOY_MODULE
+from pdserve_runtime.process.host import process_stat
 
 _PROC = Path("/proc")
-_MESSAGER = "cache_messager.py"
 
 
 class Process(NamedTuple):
@@ -45,18 +43,18 @@ def ticks_now() -> int:
     return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
 
 
-def find_server(queue_port: int, record: Path, since_ticks: int) -> Process | None:
-    """`record` is for a restarted supervisor: by then gunicorn may have renamed the process.
+def find_server(marks: set[str], record: Path, since_ticks: int) -> Process | None:
+    """The oldest process since `since_ticks` with all of `marks` on its command line.
 
-    A process from before `since_ticks` is a fork that the last run left behind.
+    An older match is a fork that the last run left behind. The result is saved in `record` for a
+    restarted supervisor, because a server may rewrite its command line.
     """
     with suppress(OSError, ValueError, TypeError):
         if (recorded := Process(*map(int, record.read_text().split()))).alive:
             return recorded
-    marks = {FASTDEPLOY_MODULE, f"--engine-worker-queue-port={queue_port}"}
     forks = [
         process
-        for process, words in _command_lines()
+        for process, words in command_lines()
         if marks <= set(words) and process.start_ticks >= since_ticks
     ]
     server = min(forks, key=lambda process: (process.start_ticks, process.pid), default=None)
@@ -65,22 +63,7 @@ def find_server(queue_port: int, record: Path, since_ticks: int) -> Process | No
     return server
 
 
-def find_messagers(queue_port: int, server: Process) -> dict[int, Process]:
-    """By rank. The shell that starts one has the same text, but all in one word."""
-    found: dict[int, Process] = {}
-    for process, words in _command_lines():
-        flags = dict(pairwise(words))
-        if (
-            any(word.rpartition("/")[2] == _MESSAGER for word in words)
-            and flags.get("--engine_worker_queue_port") == str(queue_port)
-            and flags.get("--rank", "").isdecimal()
-            and process.start_ticks >= server.start_ticks
-        ):
-            found.setdefault(int(flags["--rank"]), process)
-    return found
-
-
-def _command_lines() -> Iterator[tuple[Process, list[str]]]:
+def command_lines() -> Iterator[tuple[Process, list[str]]]:
     for pid in sorted(int(entry.name) for entry in _PROC.glob("[0-9]*")):
         with suppress(OSError):
             if process := _process(pid):
@@ -89,8 +72,5 @@ def _command_lines() -> Iterator[tuple[Process, list[str]]]:
 
 
 def _process(pid: int) -> Process | None:
-    try:
-        fields = (_PROC / str(pid) / "stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return None
-    return None if fields[0] in (b"Z", b"X") else Process(pid, int(fields[19]))
+    stat = process_stat(pid)
+    return Process(pid, stat.start_ticks) if stat and stat.state not in "ZX" else None

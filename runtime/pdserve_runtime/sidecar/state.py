@@ -1,4 +1,4 @@
-"""The state of a FastDeploy pod. It outlives each run of FastDeploy's container."""
+"""The state of a stock engine's pod, which outlives each run of the engine's container."""
 
 import logging
 import secrets
@@ -8,12 +8,13 @@ from pdserve_runtime.pod.state import PodState
 
 log = logging.getLogger(__name__)
 
-_NO_PROCESS = {"FastDeploy": "its process has not started"}
+_NO_PROCESS = "its process has not started"
 
 
 class SidecarState(PodState):
-    def __init__(self, config: PodConfig) -> None:
-        super().__init__(config, _NO_PROCESS)
+    def __init__(self, config: PodConfig, title: str) -> None:
+        super().__init__(config, {title: _NO_PROCESS})
+        self.title = title  # the engine's name in stages and errors
         self.incarnation = ""
         self._cache: CacheStatus | None = None
 
@@ -38,7 +39,7 @@ class SidecarState(PodState):
 
     def run_ended(self) -> None:
         self.alive = True
-        self.observed(_NO_PROCESS, None)
+        self.observed({self.title: _NO_PROCESS}, None)
 
     def _cache_status(self) -> CacheStatus | None:
         return self._cache

@@ -1,1 +1,1 @@
-"""The first process of a model pod: runs the owner and the engine, and answers for both."""
+"""The entry point of a model pod's supervisor, for any engine."""

@@ -1,12 +1,10 @@
-"""Starts a model pod's supervisor."""
+"""Picks the pod's engine, and serves its routes, probes and metrics."""
 
-import sys
 from contextlib import AsyncExitStack
 from functools import partial
 
 from prometheus_client import CollectorRegistry
 
-from pdserve_runtime.builtin.options import parse_options
 from pdserve_runtime.contract import ENGINES, PodConfig
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.pod.drain import drain_on_sigterm
@@ -20,14 +18,20 @@ from pdserve_runtime.web.service import listen
 
 
 def engine_of(config: PodConfig, registry: CollectorRegistry) -> PodEngine:
-    """Imported late, since a sidecar has no use for the tokenizer or numpy."""
-    if not ENGINES[config.engine].embedded:
-        from pdserve_runtime.sidecar.engine import Sidecar
+    """Imports only the pod's own engine, so that a sidecar loads neither a tokenizer nor numpy."""
+    if config.transfer_backend not in (transports := ENGINES[config.engine].transports):
+        message = f"the {config.engine} engine has no transfer backend {config.transfer_backend!r}"
+        raise FatalError("InvalidConfig", f"{message}, only {', '.join(transports)}")
+    match config.engine:
+        case "builtin":
+            from pdserve_runtime.builtin.supervision.pod import BuiltinPod
 
-        return Sidecar(config)
-    from pdserve_runtime.builtin.supervision.pod import BuiltinPod
+            return BuiltinPod(config, registry)
+        case "fastdeploy":
+            from pdserve_runtime.sidecar.fastdeploy.pod import FastDeployPod
 
-    return BuiltinPod(config, parse_options(sys.argv[1:]), registry)
+            return FastDeployPod(config)
+    raise FatalError("InvalidConfig", f"this image cannot supervise the {config.engine} engine")
 
 
 async def supervise() -> None:

@@ -13,6 +13,7 @@ from msgspec import Meta
 from pdserve_runtime.process.host import container_memory_limit
 from pdserve_runtime.web.errors import HttpError, overloaded
 
+Json = dict[str, Any]
 Count = Annotated[int, Meta(ge=0, le=1 << 31)]
 
 MAX_BODY_BYTES = 16 << 20
@@ -36,9 +37,9 @@ def raw_body(request: web.Request) -> bytearray:
     return request[_BODY]
 
 
-def json_body(request: web.Request) -> dict[str, Any]:
+def json_body(request: web.Request) -> Json:
     try:
-        return msgspec.json.decode(raw_body(request), type=dict[str, Any])
+        return msgspec.json.decode(raw_body(request), type=Json)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise HttpError(400, f"the body must be a JSON object: {error}") from error
 

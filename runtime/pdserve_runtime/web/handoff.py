@@ -1,4 +1,4 @@
-"""vLLM's `kv_transfer_params`, which carry a lease from prefill, by the router, to decode."""
+"""The pod protocol's in-turn shape: vLLM's `kv_transfer_params` carry a lease to decode."""
 
 from typing import Annotated, Any
 
@@ -7,7 +7,6 @@ from msgspec import Meta
 
 TRANSFER_FIELD = "kv_transfer_params"
 LEASES_ROUTE = "/leases"
-PAIR_FIELD = "disaggregate_info"
 
 
 class TransferParams(msgspec.Struct):

@@ -11,6 +11,7 @@ from aiohttp.typedefs import Handler
 
 from pdserve_runtime.process import logs
 
+COMPLETION_ROUTES = ("/v1/chat/completions", "/v1/completions")
 ID_HEADER = "X-Request-Id"
 ARRIVED, STATUS = web.RequestKey("arrived", float), web.RequestKey("status", int)
 _CLIENT_LEFT = 499  # nginx's code
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def is_completion(request: web.Request) -> bool:
-    return request.method == "POST" and request.path in ("/v1/chat/completions", "/v1/completions")
+    return request.method == "POST" and request.path in COMPLETION_ROUTES
 
 
 @web.middleware

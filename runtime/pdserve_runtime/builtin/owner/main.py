@@ -6,11 +6,9 @@ import os
 import secrets
 import signal
 import socket
-from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 from pdserve_runtime.builtin.launch import Launch, Ping, Stage, abort
 from pdserve_runtime.builtin.owner.canary import Canary
@@ -31,6 +29,7 @@ from pdserve_runtime.contract import POD_IP_ENV
 from pdserve_runtime.errors import FatalError, ungrouped
 from pdserve_runtime.process.channel import AsyncChannel, frame
 from pdserve_runtime.process.host import reuse_large_buffers
+from pdserve_runtime.process.lifecycle import cancel_on_signals
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +57,7 @@ def main(launch: Launch, supervisor: socket.socket) -> None:
 
         handle = arena.export()
         incarnation = secrets.token_hex(8)
-        backend = open_backend(launch, arena, layout, incarnation, partial(abort, supervisor))
+        backend = _open_backend(launch, arena, layout, incarnation, supervisor)
         stack.enter_context(closing(backend))
         manifest = Manifest(
             format_version=FORMAT_VERSION,
@@ -87,6 +86,18 @@ def main(launch: Launch, supervisor: socket.socket) -> None:
         asyncio.run(_Owner(manifest, handle, source, puller, canary).serve(listener, supervisor))
 
 
+def _open_backend(
+    launch: Launch, arena: Arena, layout: Layout, incarnation: str, supervisor: socket.socket
+) -> Backend:
+    name, device = launch.config.transfer_backend, launch.config.device
+    if name == ZmqBackend.name:
+        return ZmqBackend(arena, layout)
+    if name == NixlBackend.name:
+        on_stuck = partial(abort, supervisor)
+        return NixlBackend(arena, layout, device, launch.options, incarnation, on_stuck)
+    raise FatalError("InvalidConfig", f"the cache owner has no transfer backend {name!r}")
+
+
 def _listen(path: Path) -> socket.socket:
     path.unlink(missing_ok=True)  # left by an owner that was killed
     listener = socket.socket(socket.AF_UNIX)
@@ -107,12 +118,7 @@ class _Owner:
     async def serve(self, listener: socket.socket, supervisor: socket.socket) -> None:
         """Runs until SIGTERM or the supervisor's end. An error in any task ends the process."""
         loop = asyncio.get_running_loop()
-        this_task = asyncio.current_task()
-        assert this_task is not None
-
-        def stop() -> None:
-            if not this_task.cancelling():  # once, so that the clean-up runs to its end
-                this_task.cancel()
+        cancel_on_signals()
 
         async def obey(tasks: asyncio.TaskGroup) -> None:
             orders: AsyncChannel[_Order] = await AsyncChannel.open(supervisor.dup(), _Order)
@@ -122,9 +128,8 @@ class _Owner:
                         orders.send(order)
                     else:
                         tasks.create_task(self._move_canary(order, orders))
-            stop()
+            signal.raise_signal(signal.SIGTERM)
 
-        loop.add_signal_handler(signal.SIGTERM, stop)
         with suppress(asyncio.CancelledError), ungrouped():
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._source.serve())
@@ -161,15 +166,3 @@ class _Owner:
         data = frame(self._manifest)
         sent = socket.send_fds(sock, [data], self._handle.fds)
         channel.write(data[sent:])
-
-
-def open_backend(
-    launch: Launch,
-    arena: Arena,
-    layout: Layout,
-    incarnation: str,
-    abort: Callable[[FatalError], NoReturn],
-) -> Backend:
-    if launch.config.transfer_backend == "nixl":
-        return NixlBackend(arena, layout, launch.config.device, launch.options, incarnation, abort)
-    return ZmqBackend(arena, layout)

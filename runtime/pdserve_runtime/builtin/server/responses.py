@@ -2,7 +2,6 @@
 
 import functools
 from collections import Counter
-from typing import Any
 
 import msgspec
 
@@ -13,9 +12,8 @@ from pdserve_runtime.builtin.server.job import Job
 from pdserve_runtime.builtin.server.requests import ChatRequest
 from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
 from pdserve_runtime.cache.messages import Ticket
+from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.handoff import TRANSFER_FIELD
-
-Json = dict[str, Any]
 
 
 class Answer:

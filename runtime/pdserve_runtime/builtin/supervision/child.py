@@ -7,13 +7,13 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from typing import Any, Generic
 
 from pdserve_runtime.builtin.launch import LAUNCH_ENV, Crash, Fatal, Launch, Ping
 from pdserve_runtime.builtin.options import Options
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.process.channel import AsyncChannel, Incoming
+from pdserve_runtime.process.host import process_stat
 
 _EXIT_SECONDS = 5
 _KILL_SECONDS = 120  # freeing a GPU's memory can take long
@@ -102,7 +102,7 @@ async def start_child(module: str, launch: Launch, incoming: Any) -> AsyncIterat
 
 class Watchdog:
     def __init__(self, pid: int, ping: Callable[[], None], options: Options) -> None:
-        self._stat, self._ping, self._options = Path(f"/proc/{pid}/stat"), ping, options
+        self._pid, self._ping, self._options = pid, ping, options
         self._answered = self._started = False
 
     def answered(self) -> None:
@@ -115,7 +115,7 @@ class Watchdog:
         self._ping()
         while still < _LOOKS:
             await asyncio.sleep(pause)
-            state, ticks = self._look()
+            state, ticks, _ = process_stat(self._pid) or ("R", 0, 0)  # unreadable counts as running
             # While it starts it may wait for a disk or a peer, and has a deadline of its own.
             waiting = self._started and state != "R" and ticks - ticks_before <= _IDLE_TICKS
             still = still + 1 if state == "T" or waiting else 0
@@ -127,11 +127,3 @@ class Watchdog:
             if silent * pause > self._options.step_seconds:
                 return f"computed for {self._options.step_seconds:g} s with no answer"
         return f"was frozen for {self._options.frozen_seconds:g} s"
-
-    def _look(self) -> tuple[str, int]:
-        """The main thread's state, and the CPU time of all threads."""
-        try:
-            fields = self._stat.read_text().rpartition(")")[2].split()
-        except OSError:
-            return "R", 0  # no evidence against it
-        return fields[0], int(fields[11]) + int(fields[12])

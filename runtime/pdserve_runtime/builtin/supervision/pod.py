@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 import tempfile
 from pathlib import Path
 from typing import NoReturn
@@ -11,7 +12,7 @@ from prometheus_client import CollectorRegistry
 
 from pdserve_runtime.builtin.engine.messages import FromEngine, StepReport, Warm
 from pdserve_runtime.builtin.launch import Launch, Stage
-from pdserve_runtime.builtin.options import Options
+from pdserve_runtime.builtin.options import parse_options
 from pdserve_runtime.builtin.server.api import Api
 from pdserve_runtime.builtin.server.engine_link import EngineLink
 from pdserve_runtime.builtin.server.job import Served
@@ -22,7 +23,7 @@ from pdserve_runtime.builtin.supervision.child import Child, start_child
 from pdserve_runtime.builtin.supervision.state import BuiltinState
 from pdserve_runtime.cache.devices import find_memory
 from pdserve_runtime.cache.messages import CanaryMoved, Manifest
-from pdserve_runtime.checkpoint.hub import fetch_model, fetch_weights
+from pdserve_runtime.checkpoint.hub import MODEL_FILES, fetch_files, fetch_model
 from pdserve_runtime.contract import PodConfig
 from pdserve_runtime.errors import FatalError, ungrouped
 from pdserve_runtime.pod.drain import counted
@@ -30,6 +31,12 @@ from pdserve_runtime.pod.drain import counted
 OWNER_MODULE = "pdserve_runtime.builtin.owner"
 ENGINE_MODULE = "pdserve_runtime.builtin.engine"
 _FAILED_STARTS = 3  # in a row; after that the kubelet's back-off is the better tool
+_OWNER_STAGES = {
+    "started": "sizing the cache",
+    "planned": "allocating the cache",
+    "allocated": "exporting the cache",
+    "exported": "about to signal cache-ready",
+}
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +46,8 @@ _FromOwner = Stage | Manifest | CanaryMoved
 class BuiltinPod:
     body_budget = 128 << 20  # part of the reserve that the cache leaves free
 
-    def __init__(self, config: PodConfig, options: Options, registry: CollectorRegistry) -> None:
+    def __init__(self, config: PodConfig, registry: CollectorRegistry) -> None:
+        options = parse_options(sys.argv[1:])
         self._config, self._options = config, options
         self.state = BuiltinState(config)
         self._timings = Timings(registry, config.model.served_name)
@@ -70,7 +78,8 @@ class BuiltinPod:
 
     def _prepare(self, folder: Path, loop: asyncio.AbstractEventLoop) -> tuple[Launch, Served]:
         def report(progress: str) -> None:
-            loop.call_soon_threadsafe(self.state.model_fetching, progress)
+            stage = f"fetching the model: {progress}"
+            loop.call_soon_threadsafe(self.state.set_stage, "supervisor", stage)
 
         config = self._config
         find_memory(config)  # a missing GPU should not wait for a download
@@ -78,7 +87,7 @@ class BuiltinPod:
         mtp_folder = None
         if config.speculative and config.speculative.method == "mtp":
             name = config.speculative.model
-            mtp_folder = fetch_weights(name, None, report) if name else model_folder
+            mtp_folder = fetch_files(name, None, report, MODEL_FILES) if name else model_folder
         launch = Launch(
             config=config,
             options=self._options,
@@ -94,7 +103,7 @@ class BuiltinPod:
         async for message in owner.messages():
             match message:
                 case Stage():
-                    self.state.owner_reached(message.name)
+                    self.state.set_stage("owner", _OWNER_STAGES[message.name])
                 case Manifest():
                     self._canary.open(owner.channel.send, message.incarnation)
                     self._api.incarnation = message.incarnation
@@ -108,7 +117,7 @@ class BuiltinPod:
         failed_starts = 0
         while True:
             async with start_child(ENGINE_MODULE, launch, FromEngine) as engine:
-                self.state.engine_reached("loading weights")
+                self.state.set_stage("engine", "loading weights")
                 warmed = await self._follow_engine(engine, served)
                 self.state.engine_died()
                 ending = await engine.wait()
@@ -126,11 +135,11 @@ class BuiltinPod:
             async for message in engine.messages():
                 match message:
                     case Stage():
-                        self.state.engine_reached(message.name)
+                        self.state.set_stage("engine", message.name)
                     case Warm():
                         warmed = True
                         self._api.open(served, link)
-                        self.state.engine_warm()
+                        self.state.set_stage("engine", None)
                     case StepReport():
                         self.state.counters.update(message.counted)
                         self.state.blocks_changed(

@@ -4,13 +4,6 @@ from pdserve_runtime.cache.messages import Manifest
 from pdserve_runtime.contract import CacheStatus, PodConfig
 from pdserve_runtime.pod.state import PodState
 
-_OWNER_STAGES = {
-    "started": "sizing the cache",
-    "planned": "allocating the cache",
-    "allocated": "exporting the cache",
-    "exported": "about to signal cache-ready",
-}
-
 
 class BuiltinState(PodState):
     def __init__(self, config: PodConfig) -> None:
@@ -30,31 +23,22 @@ class BuiltinState(PodState):
         self._free_blocks, self._leased_blocks = free, leased
         self._work_ended()
 
-    def model_fetching(self, progress: str) -> None:
-        self._stages["supervisor"] = f"fetching the model: {progress}"
+    def set_stage(self, part: str, stage: str | None) -> None:
+        """Records what one part of the pod is waiting for. None means that it is ready."""
+        if stage is None:
+            del self._stages[part]
+        else:
+            self._stages[part] = stage
         self._announce()
 
     def model_fetched(self) -> None:
         self._stages = {"owner": "starting", "engine": "starting"}
         self._announce()
 
-    def owner_reached(self, stage: str) -> None:
-        self._stages["owner"] = _OWNER_STAGES[stage]
-        self._announce()
-
     def cache_ready(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._free_blocks = manifest.layout.usable_blocks
-        del self._stages["owner"]
-        self._announce()
-
-    def engine_reached(self, stage: str) -> None:
-        self._stages["engine"] = stage
-        self._announce()
-
-    def engine_warm(self) -> None:
-        del self._stages["engine"]
-        self._announce()
+        self.set_stage("owner", None)
 
     def engine_died(self) -> None:
         self.counters["engine_restarts"] += 1
@@ -62,7 +46,7 @@ class BuiltinState(PodState):
         free = self._manifest.layout.usable_blocks if self._manifest else 0
         self.blocks_changed(free=free, leased=0)
         self.running = self.waiting = 0
-        self.engine_reached("restarting")
+        self.set_stage("engine", "restarting")
 
     def _cache_status(self) -> CacheStatus | None:
         if (manifest := self._manifest) is None:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import msgspec
 import zmq
+from yarl import URL
 
 from pdserve_runtime.cache.arena import Bytes
 from pdserve_runtime.cache.layout import CacheTensor, Layout
@@ -128,4 +129,7 @@ def receive_frames(socket: "zmq.Socket[bytes]") -> list[zmq.Frame]:
 
 
 def endpoint(host: str, port: int) -> str:
-    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+    try:
+        return str(URL.build(scheme="tcp", host=host, port=port))
+    except ValueError as error:  # a ticket's address comes from outside, and may be malformed
+        raise zmq.ZMQError(zmq.EINVAL) from error

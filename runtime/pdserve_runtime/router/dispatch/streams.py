@@ -1,20 +1,19 @@
 """Reads a pod's stream, and passes only whole events on to the client."""
 
-import re
-
 from pdserve_runtime.router.legs import LostError, pod_error
+from pdserve_runtime.web.at_once import reschedule_error
 from pdserve_runtime.web.errors import HttpError
 from pdserve_runtime.web.resume import END_NOTE, ERROR_NOTE, Resume
 from pdserve_runtime.web.sse import END_OF_STREAM
 
 _CLOSING_NOTES = (END_NOTE, ERROR_NOTE)
 _LINES = 3  # of each event: its note, its data and an empty one
-
 _ERROR = b'data: {"error"'
-_RESCHEDULED = re.compile(rb'"finish_reason": ?"pd_reschedule"')  # quotes in text are escaped
 
 
 class Transcript:
+    """Reads a stream with notes, and keeps the notes so that another pod can carry it on."""
+
     def __init__(self) -> None:
         self.complete = False
         self._origin = ""
@@ -53,13 +52,6 @@ class Transcript:
         return Resume.from_notes(self._origin, bytes(self._notes))
 
 
-def reschedule_error(answer: bytes) -> HttpError | None:
-    """FastDeploy reports a failed hand-off as a 200 with a cut text, for its router to retry."""
-    if _RESCHEDULED.search(answer):
-        return HttpError(500, "FastDeploy gave the request back (pd_reschedule)")
-    return None
-
-
 class PlainEvents:
     def __init__(self) -> None:
         self.complete = False
@@ -67,7 +59,7 @@ class PlainEvents:
         self._error: HttpError | None = None
 
     def take(self, data: bytes) -> bytes:
-        """Whole events only, up to an error. FastDeploy sends [DONE] after one too."""
+        """Returns whole events only, up to an error. A pod may send [DONE] after an error too."""
         *events, self._held = (self._held + data).split(b"\n\n")
         passed = []
         for event in events:
@@ -84,3 +76,6 @@ class PlainEvents:
 
     def why_incomplete(self) -> HttpError:
         return self._error or HttpError(502, "a model pod ended its stream early")
+
+
+Events = Transcript | PlainEvents

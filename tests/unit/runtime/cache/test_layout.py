@@ -63,9 +63,7 @@ def test_the_default_size_fills_a_limit_but_not_a_machine(model):
     assert size(4096 * MIB, exclusive=True) == pytest.approx(4096 * MIB - others, rel=1e-4)
     assert size(4096 * MIB, exclusive=True) <= 4096 * MIB - others
     assert size(4096 * MIB, exclusive=False) == pytest.approx(512 * MIB, rel=1e-4)
-    with pytest.raises(
-        FatalError, match=r"CacheTooSmall: .*405504 bytes, but the limit of 600 MiB"
-    ):
+    with pytest.raises(FatalError, match=r"CacheTooSmall: .*396.0 KiB, but the limit of 600.0 MiB"):
         size(600 * MIB, exclusive=True)
 
 

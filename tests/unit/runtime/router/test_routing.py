@@ -8,7 +8,8 @@ from pdserve_runtime.router.prefixes import has_chars, prefix_hashes
 
 def pod(role, in_flight=0):
     made = Pod(role)
-    made.status = SimpleNamespace(role=role, revision="r", cache=SimpleNamespace(fingerprint="f"))
+    cache = SimpleNamespace(fingerprint="f")
+    made.status = SimpleNamespace(engine="any", role=role, revision="r", cache=cache)
     made.in_flight = in_flight
     return made
 
