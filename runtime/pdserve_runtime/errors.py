@@ -7,7 +7,7 @@ from pdserve_runtime.contract import Failure
 
 
 class FatalError(Exception):
-    """A cause that no retry in this container would mend. It reaches the resource's status."""
+    """A failure that no retry in this container would mend. The resource's status shows it."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(f"{reason}: {message}")
@@ -16,7 +16,7 @@ class FatalError(Exception):
 
 @contextmanager
 def ungrouped() -> Iterator[None]:
-    """Lets the first error of nested task groups out as itself."""
+    """Raises the first error of nested task groups by itself, instead of an exception group."""
     try:
         yield
     except BaseExceptionGroup as group:

@@ -15,7 +15,7 @@ _HANDLER_SECONDS = 10
 
 
 def exit_on_signals() -> None:
-    """For the second that imports take. They can swallow a SystemExit, so it raises none."""
+    """Exits at once on a signal. Imports can swallow a SystemExit, so the handler raises none."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
 

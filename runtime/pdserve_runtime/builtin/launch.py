@@ -42,7 +42,7 @@ class Stage(TaggedMessage, frozen=True):
 
 
 class Ping(TaggedMessage, frozen=True):
-    """From the supervisor. A child's main loop sends it back."""
+    """The supervisor sends this, and a child's main loop sends it back to show that it runs."""
 
 
 class Fatal(TaggedMessage, frozen=True):
@@ -51,7 +51,7 @@ class Fatal(TaggedMessage, frozen=True):
 
 
 class Crash(TaggedMessage, frozen=True):
-    """An error that nobody expected. Unlike a fatal one, a restart may get past it."""
+    """An unexpected error in a child. Unlike a `Fatal`, it may not recur after a restart."""
 
     message: str
 

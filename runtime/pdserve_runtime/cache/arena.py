@@ -21,14 +21,14 @@ class Handle:
 
 
 class Arena(Protocol):
-    """Block ids are the caller's to check."""
+    """The cache's memory. It does not check block ids, so its callers must."""
 
     @property
     def address(self) -> int:
-        """Of the first byte, for a library that moves the memory itself."""
+        """The address of the first byte, for a library that moves the memory itself."""
 
     def make_current(self) -> None:
-        """Lets such a library reach the device from the calling thread."""
+        """Binds the calling thread to the device, so that a library can use `address`."""
 
     def export(self) -> Handle: ...
 

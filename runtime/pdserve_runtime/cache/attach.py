@@ -1,4 +1,4 @@
-"""The only way into the cache. Attaching is the ready-wait, so no consumer can forget to wait."""
+"""The only way into the cache. Attaching waits for cache-ready, so no consumer can skip that."""
 
 import os
 import socket
@@ -29,7 +29,7 @@ class Attachment:
 
 
 def attach(path: Path, timeout: float, *, allocates: bool = False) -> Attachment:
-    """Blocks until every tensor exists."""
+    """Maps the cache into this process, once the owner has created every tensor."""
     deadline = time.monotonic() + timeout
     waiting_for = f"the cache owner to listen at {path}"
     with ExitStack() as on_error:

@@ -34,7 +34,7 @@ def find_device() -> Any:
     try:
         _call("cuInit", 0)
         return _call("cuDeviceGet", DEVICE_INDEX)
-    except (CudaError, RuntimeError, OSError) as error:  # the last two: no driver library
+    except (CudaError, RuntimeError, OSError) as error:  # the last two mean no driver library
         detail = error.failure.message if isinstance(error, CudaError) else "no CUDA driver loads"
         raise FatalError(
             "NoCudaDevice",
@@ -114,7 +114,7 @@ class CudaArena:
     def _runs(
         self, tensor: CacheTensor, blocks: Blocks, host: Bytes
     ) -> Iterator[tuple[int, Bytes]]:
-        """Neighbouring blocks go in one copy."""
+        """Yields each run of neighbouring blocks, so that it takes only one copy."""
         starts = [0, *(np.flatnonzero(np.diff(blocks) != 1) + 1).tolist()]
         for start, stop in zip(starts, [*starts[1:], len(blocks)], strict=True):
             offset = tensor.offset + int(blocks[start]) * tensor.piece_bytes
@@ -122,7 +122,7 @@ class CudaArena:
 
 
 def _enter_context(releases: ExitStack) -> Any:
-    """The primary context is the one that Paddle uses too."""
+    """Retains the device's primary context, which is the one that Paddle uses too."""
     device = find_device()
     context = _call("cuDevicePrimaryCtxRetain", device)
     releases.callback(_call, "cuDevicePrimaryCtxRelease", device)

@@ -32,8 +32,8 @@ class DeviceView:
         return _DL_CUDA, self._device
 
     def __dlpack__(self, **_: object) -> object:
-        # numpy builds the capsule and its deleter and never reads the address. Only the device
-        # is wrong. No stream is waited on, since the owner synchronises before it exports.
+        # numpy builds the capsule without reading the address, so only its device needs mending.
+        # There is no stream to wait on, since the owner synchronises before it exports.
         capsule = np.asarray(self._memory).__dlpack__()
         head = _TensorHead.from_address(_capsule_pointer(capsule, b"dltensor"))
         head.device_type, head.device_id = self.__dlpack_device__()

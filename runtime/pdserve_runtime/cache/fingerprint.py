@@ -10,12 +10,12 @@ from pdserve_runtime.checkpoint.sampling import digest, sample
 from pdserve_runtime.checkpoint.shapes import MTP_PREFIX
 from pdserve_runtime.contract import Device
 
-# Raise it when the manifest, the transfer messages or the meaning of a stored byte changes.
+# Raise this version when the manifest, the transfer messages or the meaning of a byte changes.
 FORMAT_VERSION = 2
 
 
 def identity(model: Model, layout: Layout, device: Device, backend: str) -> dict[str, str]:
-    """By the name that a user would look for, causes before their effects.
+    """What two pods must share to pair, named as a user knows it, with causes before effects.
 
     The block count is left out, so that pods with different memory still pair.
     """
@@ -42,7 +42,7 @@ def fingerprint(fields: dict[str, str]) -> str:
 
 
 def _samples(model: Model, *, mtp: bool) -> Iterator[bytes]:
-    """Checkpoints of one shape have equal headers, so only the bytes tell them apart."""
+    """Samples the weights' bytes, since two checkpoints of one shape have equal headers."""
     for name, weight in sorted(model.weights.items()):
         if name.startswith(MTP_PREFIX) == mtp:
             yield f"{name} {weight.dtype}".encode()

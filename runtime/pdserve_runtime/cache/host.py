@@ -41,7 +41,7 @@ class HostArena:
         return int(self._bytes.ctypes.data)
 
     def make_current(self) -> None:
-        """Every thread sees the mapping."""
+        """There is nothing to bind, since every thread sees the mapping."""
 
     def export(self) -> Handle:
         return Handle(fds=(self._fd,))
@@ -50,15 +50,15 @@ class HostArena:
         return self._bytes[tensor.offset : tensor.end].reshape(tensor.shape[0], -1)
 
     def read(self, tensor: CacheTensor, blocks: Blocks, out: Bytes) -> None:
-        # In its default mode, `take` copies through a buffer.
+        # "clip" avoids the extra buffer that `take` copies through in its default mode.
         self.view(tensor).take(blocks, axis=0, out=out, mode="clip")
 
     def write(self, tensor: CacheTensor, blocks: Blocks, pieces: Bytes) -> None:
         self.view(tensor)[blocks] = pieces
 
     def synchronize(self) -> None:
-        """Shared memory is coherent."""
+        """There is nothing to wait for, since shared memory is coherent."""
 
     def close(self) -> None:
         os.close(self._fd)
-        self._bytes = np.empty(0, np.uint8)  # the mapping goes with its last view
+        self._bytes = np.empty(0, np.uint8)  # the memory is unmapped when its last view goes

@@ -1,4 +1,4 @@
-"""The list of every tensor in the cache. Nothing else counts layers."""
+"""The list of every tensor in the cache. All other code takes its layer count from here."""
 
 import math
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ class Layout(msgspec.Struct, frozen=True):
 
     @property
     def usable_blocks(self) -> int:
-        """Those that an engine may hand out. The one after them is the canary's."""
+        """The blocks that an engine may hand out. The block after them is the canary's."""
         return self.blocks - CANARY_BLOCKS
 
     @property

@@ -1,4 +1,4 @@
-"""What the cache owner and its consumers say on the attach socket, and it and its supervisor."""
+"""The messages between the cache owner and its consumers, and between it and the supervisor."""
 
 import msgspec
 
@@ -21,7 +21,7 @@ class Hello(TaggedMessage, frozen=True):
 
 
 class Manifest(TaggedMessage, frozen=True):
-    """Sent together with the arena's handle. To the supervisor, it is the cache-ready signal."""
+    """Describes the cache to a consumer. To the supervisor, it is the cache-ready signal."""
 
     format_version: int
     incarnation: str
@@ -82,7 +82,7 @@ class PullEnded(TaggedMessage, frozen=True):
 
 
 class MoveCanary(TaggedMessage, frozen=True):
-    """From the supervisor. With no ticket, lease the canary; with one, pull a peer's."""
+    """The supervisor's order to lease the canary or, given a ticket, to pull a peer's."""
 
     id: int
     ticket: Ticket | None = None

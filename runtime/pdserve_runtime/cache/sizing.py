@@ -1,4 +1,4 @@
-"""How many blocks the cache gets. Headers are enough, so the owner never waits for the engine."""
+"""Sizes the cache from the checkpoint's headers alone, so the owner never waits for the engine."""
 
 from dataclasses import dataclass
 
@@ -20,15 +20,15 @@ MIB = 1 << 20
 UNLIMITED_DEFAULT_BYTES = 512 * MIB
 # The engine splits attention so that one part's scores, and its keys, stay within this many values.
 ATTENTION_VALUES = 1 << 22
-# On CPU three Python processes, Paddle and a tokenizer; on GPU two contexts and library workspaces.
+# This covers three Python processes, Paddle and a tokenizer; on GPU, two contexts and workspaces.
 _FIXED_RESERVE: dict[Device, int] = {"cpu": 640 * MIB, "gpu": 3072 * MIB}
 
 
 @dataclass(frozen=True)
 class Memory:
     total: int
-    source: str  # for messages
-    exclusive: bool  # ours to fill, unlike a machine's memory
+    source: str  # names this memory in error messages
+    exclusive: bool  # whether the pod may fill it; a machine's memory is shared
 
 
 def weight_bytes(model: Model, device: Device) -> int:

@@ -1,4 +1,4 @@
-"""config.json, reduced to what the engine computes with. What it would get wrong is refused."""
+"""Reads what the engine needs from config.json, and refuses a model that it would get wrong."""
 
 from dataclasses import dataclass
 from pathlib import Path

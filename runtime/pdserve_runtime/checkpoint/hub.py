@@ -59,7 +59,7 @@ def fetch_files(
 
 
 def _hidden_bar(bars: list[Any]) -> Any:
-    """The client tells its progress only to progress bars. These join `bars`, and draw nothing."""
+    """Makes a progress bar that draws nothing, since the hub client reports only through bars."""
     from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):
@@ -75,7 +75,7 @@ def _hidden_bar(bars: list[Any]) -> Any:
 
 
 def _progress(bars: list[Any]) -> str:
-    """It gives no total size, since the client learns that only as it goes."""
+    """Describes the download without a total size, which the client learns only as it goes."""
     done = max((bar.n for bar in bars if bar.unit == "B"), default=0)
     files = [f", {bar.n} of {bar.total} files" for bar in bars if bar.unit != "B"]
     return f"{done / 1e6:.0f} MB{''.join(files)}"

@@ -39,7 +39,7 @@ class Model:
 
     @classmethod
     def outline(cls, folder: Path, max_length: int | None, *, mtp: bool) -> Self:
-        """From config.json alone: enough to size a cache, but its weights cannot be read."""
+        """Makes a model from config.json alone, to size a cache. Its weights cannot be read."""
         architecture = read_architecture(folder)
         shapes = main_shapes(architecture) | (mtp_shapes(architecture) if mtp else {})
         weights = {name: StoredTensor(folder, "", shape, 0, 0) for name, shape in shapes.items()}
@@ -72,7 +72,7 @@ def _select(
 
 
 def _refuse_leftovers(layers: dict[str, StoredTensor], used: dict[str, StoredTensor]) -> None:
-    """A layer weight that we skipped would change every answer without a sign."""
+    """Refuses unused layer weights, since skipping one would silently change every answer."""
     for name, tensor in layers.items():
         if name not in used and not name.endswith(".inv_freq"):
             raise invalid(

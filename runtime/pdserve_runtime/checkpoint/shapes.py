@@ -4,7 +4,7 @@ from pdserve_runtime.checkpoint.architecture import Architecture
 
 Shapes = dict[str, tuple[int, ...]]
 
-MTP_PREFIX = "model.mtp_layers.0"  # as MiMo ships it
+MTP_PREFIX = "model.mtp_layers.0"  # the name that MiMo's checkpoints use
 
 
 def main_shapes(model: Architecture) -> Shapes:

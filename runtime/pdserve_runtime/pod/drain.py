@@ -1,4 +1,4 @@
-"""The way out for a pod: refuse new work, finish the rest, and wait for leases to be pulled."""
+"""Drains a model pod: refuses new work, finishes the rest, and waits for leases to be pulled."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def counted(state: PodState, routes: list[web.RouteDef]) -> list[web.RouteDef]:
-    """The same routes, with each POST counted as work that a drain waits for."""
+    """Wraps the POST routes, so that a drain refuses new requests and waits for running ones."""
 
     def count(handler: Handler) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
@@ -23,7 +23,7 @@ def counted(state: PodState, routes: list[web.RouteDef]) -> list[web.RouteDef]:
                 raise draining()
             with state.busy():
                 response = await handler(request)
-                if not response.prepared:  # or the pod might end with it unsent
+                if not response.prepared:  # send it now, or the drain could end before it is sent
                     await response.prepare(request)
                     await response.write_eof()
                 return response
@@ -42,7 +42,7 @@ async def finish_work(state: PodState, seconds: float) -> None:
 
 
 def drain_on_sigterm(state: PodState, seconds: float) -> None:
-    """Cancels the calling task after the drain, or at once on SIGINT."""
+    """Drains on SIGTERM, and then cancels the calling task. SIGINT cancels it at once."""
     cancel_on_signals(state.stop)
     tasks: list[asyncio.Task[None]] = []
 

@@ -54,7 +54,7 @@ def read_metrics(state: PodState) -> Iterator[Metric]:
     facts = {"engine": status.engine, "dtype": cache.dtype, "transport": cache.transport}
     yield gauge("pdserve_cache_info", "Present while the cache is ready.", 1, **facts)
     if cache.blocks is None or cache.free_blocks is None:
-        return  # the engine tells its supervisor no more, and has metrics of its own
+        return  # a stock engine tells its supervisor no more, and has metrics of its own
     used = 1 - cache.free_blocks / cache.blocks
     yield gauge("vllm:kv_cache_usage_perc", "The share of blocks held, from 0 to 1.", used)
     yield gauge("vllm:num_requests_running", "Sequences in the batch.", state.running)

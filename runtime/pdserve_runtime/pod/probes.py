@@ -1,4 +1,4 @@
-"""/readyz, /livez and /status."""
+"""A model pod's /readyz, /health, /livez and /status."""
 
 from aiohttp import web
 
@@ -9,7 +9,7 @@ from pdserve_runtime.web.errors import HttpError
 
 def probe_routes(state: PodState) -> list[web.RouteDef]:
     async def readyz(request: web.Request) -> web.Response:
-        # Held open only on the way up: on the way down, the kubelet should know at once.
+        # Only a starting pod holds the probe open. The kubelet should learn of a failure at once.
         hold = _seconds(request, "hold", READY_HOLD_SECONDS, READY_HOLD_SECONDS)
         await state.wait(lambda: state.phase != "Starting", hold)
         return await health(request)
@@ -30,7 +30,7 @@ def probe_routes(state: PodState) -> list[web.RouteDef]:
 
     return [
         web.get("/readyz", readyz),
-        web.get("/health", health),  # what vLLM's routers ask
+        web.get("/health", health),  # vLLM's routers ask for this route
         web.get("/livez", livez),
         web.get("/status", status),
     ]

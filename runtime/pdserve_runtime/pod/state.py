@@ -30,11 +30,11 @@ class PodState(ABC):
         self._config, self.abilities = config, ENGINES[config.engine]
         self.counters: Counter[str] = Counter()
         self.capacity: int | None = None
-        self.running = self.waiting = 0  # sequences, where the engine tells
+        self.running = self.waiting = 0  # counts of sequences, if the engine reports them
         self.draining = False
         self.alive = True  # False asks the kubelet to restart the engine's container
         self._requests = 0
-        self._stages = stages  # of each part that is not ready
+        self._stages = stages  # what each part that is not ready is waiting for
         self._was_ready = self._stopping = self._failed = False
         self._cause: Failure | None = None
         self._boot = secrets.token_hex(4)
@@ -100,7 +100,7 @@ class PodState(ABC):
         return condition()
 
     async def enforce_startup_deadline(self) -> NoReturn:
-        """It starts anew whenever a Ready pod falls back."""
+        """Fails a pod that is slow to turn Ready. The deadline restarts with each recovery."""
         seconds = self._config.startup_timeout_seconds
         while await self.wait(lambda: self.phase == "Ready", seconds):
             await self.wait(lambda: self.phase == "Recovering", None)
@@ -139,13 +139,13 @@ class PodState(ABC):
 
 
 class PodEngine(Protocol):
-    body_budget: int  # bytes, for the requests in flight
+    body_budget: int  # the bytes that the bodies of all requests in flight may take
 
     @property
     def state(self) -> PodState: ...
 
     def routes(self) -> list[web.RouteDef]:
-        """Beside the probes. Those that a drain must wait for are `counted`."""
+        """The engine's own routes. Those that a drain must wait for are wrapped in `counted`."""
 
     async def run(self) -> NoReturn:
-        """Keeps `state` true. Ends only by cancellation, or with a cause that ends the process."""
+        """Runs the engine and keeps `state` up to date, until it is cancelled or fails."""

@@ -14,11 +14,11 @@ _LENGTH = struct.Struct("<I")
 
 
 class TaggedMessage(msgspec.Struct, tag=True, frozen=True):
-    """Tagged by class name, so that a union of messages decodes to the right one."""
+    """A message tagged by its class name, so that a union of messages decodes to the right one."""
 
 
 class ChannelClosedError(ConnectionError):
-    """The process at the other end is gone, or sent what it never should."""
+    """The process at the other end is gone, or has broken the protocol."""
 
 
 def frame(message: TaggedMessage) -> bytes:
@@ -56,7 +56,7 @@ class FrameReader(Generic[Incoming]):
 
 
 class Channel(Generic[Incoming]):
-    """The blocking end, for a process that looks at its sockets between steps."""
+    """The blocking end of a channel, for a process that reads its sockets between steps."""
 
     def __init__(self, sock: socket.socket, incoming: Any) -> None:
         sock.setblocking(True)
@@ -70,7 +70,7 @@ class Channel(Generic[Incoming]):
         self._socket.sendall(frame(message))
 
     def drain(self) -> list[Incoming]:
-        """Every message that has arrived, without waiting."""
+        """Returns every message that has arrived, without waiting."""
         messages: list[Incoming] = []
         while True:
             try:
@@ -78,7 +78,7 @@ class Channel(Generic[Incoming]):
             except BlockingIOError:
                 return messages
             except ConnectionError:
-                if messages:  # last words come first; the next call meets the end again
+                if messages:  # deliver these first; the next call raises the error
                     return messages
                 raise
             messages.extend(iter(self._frames.pop, None))
@@ -88,7 +88,7 @@ class Channel(Generic[Incoming]):
 
 
 class AsyncChannel(Generic[Incoming]):
-    """The event loop's end. Sends are buffered, so a busy peer never blocks it."""
+    """The asyncio end of a channel. Sends are buffered, so a busy peer never blocks the loop."""
 
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any
@@ -116,5 +116,5 @@ class AsyncChannel(Generic[Incoming]):
         self._writer.close()
 
     def abort(self) -> None:
-        """Also ends a `receive` that is waiting, whatever is still unsent."""
+        """Closes at once. That drops unsent data, and ends a `receive` that is waiting."""
         self._writer.transport.abort()

@@ -1,4 +1,4 @@
-"""What the container and the machine allow, and the libc settings that Python lacks."""
+"""Reads the limits and processes of this container, and makes libc settings that Python lacks."""
 
 import ctypes
 import os
@@ -35,7 +35,7 @@ def container_memory_limit(cgroup: Path = CGROUP) -> int | None:
 
 
 def usable_cores(cgroup: Path = CGROUP) -> int:
-    """The CPU limit, else the request: threads that spin on cores we lack slow every pod."""
+    """The CPU limit, or else the request. More threads than that would spin and slow every pod."""
     quota = _words(cgroup / "cpu.max") or (
         _words(cgroup / "cpu/cpu.cfs_quota_us") + _words(cgroup / "cpu/cpu.cfs_period_us")
     )
@@ -59,11 +59,11 @@ def _words(path: Path) -> list[str]:
 
 
 def die_with_parent() -> None:
-    """An orphan would hold its ports and its memory for ever."""
+    """Has the kernel kill this process with its parent, or it would hold its ports and memory."""
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def reuse_large_buffers() -> None:
-    """Otherwise glibc maps each one afresh, and the page faults cost more than the work."""
+    """Stops glibc from mapping each large buffer afresh, which costs more than the work on it."""
     _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
     _libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)

@@ -39,7 +39,7 @@ def _parse(kind: type[Config], text: str, source: str) -> Config:
 
 
 def cancel_on_signals(first: Callable[[], None] = lambda: None) -> None:
-    """SIGTERM or SIGINT cancels the calling task, once, so that its clean-up is not cut short."""
+    """Cancels the calling task on SIGTERM or SIGINT, but only once, so its clean-up can finish."""
     task = asyncio.current_task()
     assert task is not None
 

@@ -26,12 +26,12 @@ def configure(process: str) -> None:
 
 
 def fields(**values: object) -> dict[str, object]:
-    """For a logging call's `extra`."""
+    """Wraps values for a logging call's `extra`, so that each becomes a field of the line."""
     return {"fields": values}
 
 
 def _without_request_bytes(record: logging.LogRecord) -> bool:
-    """aiohttp quotes what it cannot parse, which may be a prompt or a key."""
+    """Removes aiohttp's quote of a request that it cannot parse, which may hold a prompt or key."""
     kind = record.exc_info and record.exc_info[0]
     if kind and kind.__module__ == "aiohttp.http_exceptions":
         record.msg, record.args, record.exc_info = "malformed HTTP (%s)", (kind.__name__,), None

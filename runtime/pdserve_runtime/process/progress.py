@@ -1,4 +1,4 @@
-"""Tells how far a long job is. Each report becomes a write to the API server, so they are few."""
+"""Reports a long job's progress rarely, since each report becomes a write to the API server."""
 
 import math
 import threading
@@ -25,7 +25,7 @@ def throttled(report: OnProgress) -> OnProgress:
 
 @contextmanager
 def watched(describe: Callable[[], str], report: OnProgress) -> Iterator[None]:
-    """For a job that may stall, and then cannot tell where it stands."""
+    """Reports from a timer thread, so that a job that has stalled still shows where it stands."""
     ended = threading.Event()
 
     def watch() -> None:

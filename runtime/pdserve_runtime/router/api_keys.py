@@ -12,7 +12,7 @@ from pdserve_runtime.web.errors import HttpError
 
 
 def require_api_key(app: web.Application) -> None:
-    # Digests, so that the time that a comparison takes says nothing of a key.
+    # Keys are compared as digests, so that the time of a comparison reveals nothing of a key.
     accepted = {_digest(key) for key in os.environ.get(API_KEY_ENV, "").split()}
     if not accepted:
         raise FatalError("InvalidApiKey", f"router.apiKeySecret is set, but {API_KEY_ENV} is empty")

@@ -1,4 +1,4 @@
-"""The way out for the router: accept nobody new, and finish with those who are connected."""
+"""Drains the router: accepts no new connection, and finishes with the clients that it has."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler
 
 # Closing a kept-alive connection races with its next request, so only a quiet one is closed.
 _QUIET_SECONDS = 2
-_CHECK_SECONDS = 0.02  # aiohttp announces neither a closed connection nor an empty buffer
+_CHECK_SECONDS = 0.02  # aiohttp announces neither a closed connection nor an empty buffer, so poll
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from yarl import URL
 
 from pdserve_runtime.contract import HTTP_PORT_NAME, ServiceDiscovery
 
-# Then list again, so a watch that died in silence is wrong for no longer than both and a retry.
+# Each watch is short and followed by a new list, so a watch that dies silently misleads briefly.
 _WATCH_SECONDS = 10
 _LATE_SECONDS = 4
 _REQUEST_SECONDS = 10
@@ -40,10 +40,10 @@ def ready_addresses(slices: list[Slice]) -> set[str]:
 async def follow_endpoints(
     where: ServiceDiscovery, changed: Callable[[set[str]], None]
 ) -> NoReturn:
-    """While the API server is away, the last known endpoints stay in use."""
+    """Calls `changed` with each new set. If the API server is away, the last set stays in use."""
     config.load_incluster_config()  # type: ignore[no-untyped-call]
     async with client.ApiClient() as api:
-        # Not awaited, which would run API discovery: the one path that we read is known.
+        # Awaiting the client would run API discovery, which our one known path does not need.
         untyped = dynamic.DynamicClient(api)  # type: ignore[no-untyped-call]
         while True:
             try:

@@ -1,4 +1,4 @@
-"""One request to one pod, and the ways in which it fails."""
+"""A leg is one request to one pod. This module sends it, and names the ways in which it fails."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,7 +10,7 @@ from pdserve_runtime.router.pods import Pod
 from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.errors import REFUSAL_CODES, HttpError
 
-# An answer that is not streamed is silent until it is whole.
+# The read timeout is long, since a pod sends nothing of a whole answer until it has finished.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=1800)
 
 
@@ -22,7 +22,7 @@ class LegError(Exception):
 
 
 class RefusedError(LegError):
-    """The pod did not start on the request, so a lease is untouched and the request blameless."""
+    """The pod did not start on the request, so the request did no harm and its lease is unused."""
 
 
 class BusyError(RefusedError):
@@ -52,7 +52,7 @@ def pod_error(status: int, body: bytes) -> HttpError:
     except (msgspec.DecodeError, UnicodeDecodeError):
         problem = _Problem(f"a model pod answered {status}")
     known = problem.code in (*REFUSAL_CODES, "cannot_resume")
-    summary = problem.message if known else "the pod reported an error"  # it may quote a prompt
+    summary = problem.message if known else "the pod reported an error"  # others may quote a prompt
     return HttpError(status, problem.message, code=problem.code, for_log=f"{summary} ({status})")
 
 

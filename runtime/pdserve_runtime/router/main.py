@@ -79,11 +79,11 @@ async def serve() -> None:
             if isinstance(config.discovery, StaticDiscovery):
                 pods.set_addresses(set(config.discovery.addresses))
             else:
-                from pdserve_runtime.router.endpoints import follow_endpoints  # a large import
+                from pdserve_runtime.router.endpoints import follow_endpoints  # slow to import
 
                 tasks.create_task(follow_endpoints(config.discovery, pods.set_addresses))
             await drain.run(clients, config.drain_timeout_seconds, lambda: bool(releases.pending))
-            signal.raise_signal(signal.SIGINT)  # ends the followers
+            signal.raise_signal(signal.SIGINT)  # cancels the tasks that follow the pods
 
 
 def main() -> None:

@@ -55,7 +55,7 @@ class RouterMetrics:
             if not isinstance(response, web.Response):  # a stream begins with its first token
                 self._first_token.observe(time.monotonic() - request[ARRIVED])
 
-        app.middlewares.insert(0, count)  # around `trace`, which finds the status
+        app.middlewares.insert(0, count)  # `count` must run outside `trace`, which sets STATUS
         app.on_response_prepare.append(time_stream)
 
     def _read(self) -> Iterator[Metric]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pdserve_runtime.contract import Abilities, Role
 from pdserve_runtime.router.pods import Identity, Pod, able_decodes
 
-# Holding the whole prompt outweighs this many requests in flight. A decode pod saves only a pull.
+# The requests in flight that a cached prompt outweighs. On a decode pod it saves only a pull.
 _PREFIX_WORTH: dict[Role, float] = {"prefill": 2.5, "decode": 0.5}
 
 
@@ -14,7 +14,7 @@ _PREFIX_WORTH: dict[Role, float] = {"prefill": 2.5, "decode": 0.5}
 class Route:
     prefill: Pod | None  # None: the decode pod computes the prompt
     decode: Pod
-    # Copied from the decode pod, since another pod may have its address after a long prefill.
+    # These are copied from the decode pod: after a long prefill, another may have its address.
     identity: Identity
     incarnation: str
     abilities: Abilities

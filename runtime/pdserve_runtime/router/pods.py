@@ -15,16 +15,16 @@ from pdserve_runtime.router.prefixes import RecentPrefixes
 from pdserve_runtime.web.service import unknown_model
 
 _POLL_SECONDS = 5
-_SILENCE_SECONDS = 10  # then a pod is taken for dead, since a lost node sends no reset
+_SILENCE_SECONDS = 10  # a pod that is silent for this long is dead: a lost node sends no reset
 _RETRY_SECONDS = 0.2
 _FORGET_SECONDS = 60  # after this long, a name with no pods is taken to have been rolled away
-GAP_SECONDS = 1  # this long with no decode pod is waited out, not reported
+GAP_SECONDS = 1  # requests wait this long for a decode pod before the router turns unready
 
 log = logging.getLogger(__name__)
 
 
 class Identity(NamedTuple):
-    """Pods hand KV to each other only where this is equal."""
+    """Two pods can hand KV to each other only if their identities are equal."""
 
     engine: str
     revision: str
@@ -34,7 +34,7 @@ class Identity(NamedTuple):
 class Pod:
     def __init__(self, address: str) -> None:
         self.address = address
-        self.listed = True  # among the ready endpoints
+        self.listed = True  # whether it is among the ready endpoints
         self.status: PodStatus | None = None  # set exactly while the pod says that it can serve
         # These four keep their last known values while the pod cannot serve.
         self.served_name = self.incarnation = ""
@@ -54,7 +54,7 @@ class Pod:
 
     @property
     def is_full(self) -> bool:
-        """As far as this router's own requests show. The pod has the last word."""
+        """Whether this router's own requests fill the pod. Other routers may have sent more."""
         return bool(self.status and self.status.capacity and self.in_flight >= self.status.capacity)
 
     @property
@@ -120,7 +120,7 @@ def _why_unusable(status: PodStatus, deployment: str) -> str | None:
 
 
 def able_decodes(pods: list[Pod]) -> list[Pod]:
-    """Those with a prefill peer among `pods`, or failing that, those that can do without."""
+    """The decode pods that have a prefill peer, or else those that can compute a prompt alone."""
     decodes = [pod for pod in pods if pod.role == "decode"]
     offered = {pod.identity for pod in pods if pod.role == "prefill"}
     paired = [pod for pod in decodes if pod.identity in offered]
@@ -184,7 +184,7 @@ class Pods:
                 await self._changed.wait()
 
     async def _follow(self, pod: Pod) -> None:
-        """A pod that left the endpoints may finish its requests, for as long as it answers."""
+        """Polls a pod's status. One that left the endpoints is followed until its requests end."""
         version, answered = "", time.monotonic()
         while pod.listed or pod.in_flight:
             try:
@@ -193,7 +193,7 @@ class Pods:
                 version = ""
                 pod.update(None, repr(error))
                 self._announce()
-                # Not at the first refusal: a drained pod exits with its last bytes on their way.
+                # One refusal is not enough: a drained pod exits with its last bytes in flight.
                 if time.monotonic() - answered > _SILENCE_SECONDS - _RETRY_SECONDS:
                     pod.give_up(f"no status for {_SILENCE_SECONDS} s")
                 await asyncio.sleep(_RETRY_SECONDS)

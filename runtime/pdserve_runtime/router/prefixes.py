@@ -1,4 +1,4 @@
-"""A guess, from the text alone, at which prompts a pod still has in its cache."""
+"""Guesses, from the text alone, which prompts a pod still has in its cache."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _CHARS_PER_TOKEN = 4
 
 
 def has_chars(body: dict[str, Any], least: int) -> bool:
-    """The router has no tokenizer, so a token id counts as four characters."""
+    """Whether the prompt has `least` characters. A token id counts as four."""
 
     def lengths(value: object) -> Iterator[int]:
         if isinstance(value, list):
@@ -26,13 +26,13 @@ def has_chars(body: dict[str, Any], least: int) -> bool:
         else:
             yield len(value) if isinstance(value, str) else _CHARS_PER_TOKEN * (value is not None)
 
-    # It stops early, or a million token ids would stall every stream.
+    # The count stops early, or a million token ids would stall every stream.
     totals = accumulate(islice(lengths(_prompt(body)), least + 1024), initial=0)
     return any(total >= least for total in totals)
 
 
 def prefix_hashes(body: dict[str, Any]) -> list[int]:
-    """One for each whole chunk of the prompt, over all of the prompt up to there."""
+    """Returns a hash for each whole chunk of the prompt, which covers all the text up to there."""
     text = msgspec.json.encode(_prompt(body))[: _CHUNK_BYTES * _LONGEST_CHUNKS]
     hashes = [0]
     for end in range(_CHUNK_BYTES, len(text) + 1, _CHUNK_BYTES):
@@ -49,7 +49,7 @@ class RecentPrefixes:
         self._seen: OrderedDict[int, None] = OrderedDict()
 
     def share(self, hashes: list[int]) -> float:
-        """How much of the prompt was sent here before, from 0 to 1."""
+        """The share of the prompt that this pod was sent before, from 0 to 1."""
         return len(list(takewhile(self._seen.__contains__, hashes))) / max(len(hashes), 1)
 
     def add(self, hashes: list[int]) -> None:

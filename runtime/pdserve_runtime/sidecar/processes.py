@@ -15,7 +15,7 @@ _PROC = Path("/proc")
 
 class Process(NamedTuple):
     pid: int
-    start_ticks: int  # tells it from a later process with the same pid
+    start_ticks: int  # tells this process from a later one with the same pid
 
     @property
     def alive(self) -> bool:

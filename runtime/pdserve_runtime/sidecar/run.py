@@ -13,7 +13,7 @@ from pdserve_runtime.errors import FatalError, ungrouped
 from pdserve_runtime.sidecar.processes import Process
 from pdserve_runtime.sidecar.state import SidecarState
 
-LOOK_SECONDS = 0.1  # nothing announces a write to shared memory, or a stranger's exit
+LOOK_SECONDS = 0.1  # a write to shared memory, or the exit of another's child, must be polled for
 _HEALTH_EVERY_SECONDS = 0.5
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(10)  # a busy server answers late
 _NO_ANSWER = "its API does not answer yet"

@@ -21,14 +21,14 @@ class SidecarState(PodState):
     def run_began(self) -> None:
         self.counters["engine_restarts"] += bool(self.incarnation)
         self.incarnation = secrets.token_hex(8)
-        # The preStop hook also runs before a restart, and that drain ended with its run.
+        # The preStop hook also drains before a restart, so a new run must end that drain.
         self.draining = self._failed = False
         self.observed({"supervisor": "reading the checkpoint"}, None)
 
     def observed(self, stages: dict[str, str], cache: CacheStatus | None) -> None:
         if (stages, cache) != (self._stages, self._cache):
             self._stages, self._cache = stages, cache
-            if not stages:  # not sooner, or the cause of a crash loop would flicker
+            if not stages:  # keep the cause until Ready, or it would flicker in a crash loop
                 self._cause = None
             self._announce()
 

@@ -21,9 +21,9 @@ MAX_DEPTH = 64
 MAX_PARTS = 1 << 16  # strings, lists and objects together
 MAX_VALUES = (1 << 20) + MAX_PARTS  # room for a million token ids
 
-_ALWAYS_ROOM_BYTES = 16 << 10  # so that huge bodies crowd out neither a canary nor a short prompt
-_COPIES = 3  # as read, as parsed, and as passed on
-_VALUE_BYTES = 40  # a Python number and its place in a list
+_ALWAYS_ROOM_BYTES = 16 << 10  # a body this small always fits, so huge ones cannot crowd it out
+_COPIES = 3  # a body is in memory as read, as parsed, and as passed on
+_VALUE_BYTES = 40  # the memory of a Python number and its place in a list
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_STEP = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
 _BODY = web.RequestKey("body", bytearray)
@@ -45,7 +45,7 @@ def json_body(request: web.Request) -> Json:
 
 
 def read_bodies(budget: int, seconds: float) -> Middleware:
-    """All bodies in flight share `budget` bytes. One that is alone may exceed it."""
+    """Makes all bodies in flight share `budget` bytes. A body that is alone may exceed it."""
     total = 0
 
     @web.middleware
@@ -64,7 +64,7 @@ def read_bodies(budget: int, seconds: float) -> Middleware:
 
         try:
             body = request[_BODY] = await _receive(request, hold, seconds)
-            width = 1 if body.isascii() and b"\\u" not in body else 2  # Python's strings widen
+            width = 1 if body.isascii() and b"\\u" not in body else 2  # 2 bytes for wide characters
             hold(width * _COPIES * len(body) + _VALUE_BYTES * count_values(body))
             return await handler(request)
         finally:
@@ -98,7 +98,7 @@ async def _receive(request: web.Request, hold: Callable[[int], None], seconds: f
     try:
         async with asyncio.timeout(seconds):
             while size <= MAX_BODY_BYTES:
-                hold(_COPIES * len(body))  # not the declared size, which costs a client nothing
+                hold(_COPIES * len(body))  # count what arrived, since any size can be declared
                 if not (data := await request.content.readany()):
                     return body
                 body += data

@@ -6,7 +6,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 REFUSAL_CODES = _DRAINING, _NOT_READY, _WRONG_POD = "draining", "not_ready", "wrong_pod"
-# Optional. Names the pod that a request is meant for, since an address can pass to another.
+# This optional header names the pod that a request is for, since an address can pass to another.
 INCARNATION_HEADER = "X-Pdserve-Incarnation"
 
 

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector, disab
 from prometheus_client.aiohttp import make_aiohttp_handler
 from prometheus_client.registry import Collector
 
-# From one token on a GPU to a long prompt on a CPU.
+# These buckets, in seconds, reach from one token on a GPU to a long prompt on a CPU.
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
@@ -29,6 +29,6 @@ def new_registry() -> CollectorRegistry:
 def metrics_route(
     registry: CollectorRegistry, read: Callable[[], Iterable[Metric]]
 ) -> web.RouteDef:
-    """`read` gives what is kept elsewhere, so that nothing is counted twice."""
+    """Serves the registry, and whatever `read` yields at each scrape from counts kept elsewhere."""
     registry.register(_AtScrape(read))
     return web.get("/metrics", make_aiohttp_handler(registry))

@@ -27,7 +27,7 @@ _FINISHED = b"."
 
 
 class Origin(Struct, frozen=True):
-    """All that the first pod chose. The router passes it on unread."""
+    """What the first pod chose for an answer, and the next must keep. The router copies it."""
 
     id: str
     created: int

@@ -1,4 +1,4 @@
-"""What the supervisor and the router share as HTTP processes."""
+"""The HTTP server that the supervisor and the router share, with its limits on slow clients."""
 
 import asyncio
 import socket
@@ -33,7 +33,7 @@ async def listen(
         extend(app)
     app.middlewares.append(read_bodies(body_budget, config.client_timeout_seconds))
     app.on_response_prepare.append(partial(_drop_if_unread, config.client_timeout_seconds))
-    # Cancelling the handler of a client that left is what frees its blocks.
+    # A handler is cancelled when its client leaves, which frees the request's blocks.
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
     await runner.setup()
     closing = asyncio.create_task(idle.close_after(config.client_timeout_seconds, runner))
@@ -49,7 +49,7 @@ async def listen(
 
 
 async def _drop_if_unread(seconds: float, request: web.Request, _: web.StreamResponse) -> None:
-    """The kernel ends a connection whose client takes nothing for that long, at no cost to us."""
+    """Has the kernel close the connection if its client reads nothing for `seconds`."""
     with suppress(OSError):
         if sock := request.get_extra_info("socket"):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * seconds))
@@ -74,7 +74,7 @@ def unknown_model(name: object, served: list[str]) -> HttpError:
 class IdleConnections:
     def __init__(self) -> None:
         self._busy: set[object] = set()
-        self._suspects: set[object] = set()  # idle ever since the last look
+        self._suspects: set[object] = set()  # connections that were idle at the last check
 
     @web.middleware
     async def note(self, request: web.Request, handler: Handler) -> web.StreamResponse:

@@ -14,7 +14,7 @@ from pdserve_runtime.process import logs
 COMPLETION_ROUTES = ("/v1/chat/completions", "/v1/completions")
 ID_HEADER = "X-Request-Id"
 ARRIVED, STATUS = web.RequestKey("arrived", float), web.RequestKey("status", int)
-_CLIENT_LEFT = 499  # nginx's code
+_CLIENT_LEFT = 499  # the status that nginx logs when a client leaves
 _FIT_FOR_A_LOG = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 
 log = logging.getLogger(__name__)

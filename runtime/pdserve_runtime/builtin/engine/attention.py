@@ -16,7 +16,7 @@ from pdserve_runtime.checkpoint.architecture import Architecture
 
 
 class Attention:
-    """Built once for a step, and called by each layer."""
+    """The attention of one step. Its indices are built once, and every layer uses them."""
 
     def __init__(
         self, chunks: list[Chunk], model: Architecture, block_size: int, dtype: paddle.dtype
@@ -33,9 +33,9 @@ class Attention:
         self._restore = None if in_order else _index(np.argsort(order))
 
     def __call__(self, cache: LayerCache, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Each argument has one row for each token and head."""
+        """Queries, keys and values each have one row for each token and head."""
         queries, keys = self._rotation(queries, keys)
-        # Every read goes through the cache, so a step sees what a peer would after a transfer.
+        # Even new keys are read back from the cache, so a step sees what a peer would pull.
         cache.keys.write(self._written, keys)
         cache.values.write(self._written, values)
         parts = []
@@ -76,7 +76,7 @@ class _TileOnDevice:
         self._stacked = [self.shape[0], -1, keys]
         self._mask = None
         if tile.hidden.any():
-            # Paddle's broadcasting is slow on CPU, except for one row against many.
+            # Paddle's broadcasting is slow on CPU, so the mask is repeated for several runs.
             mask = np.where(tile.hidden, np.float32(-math.inf), np.float32(0))
             per_head = mask if runs == 1 else mask.repeat(model.num_attention_heads, axis=0)
             self._mask = to_device(per_head.ravel())

@@ -1,4 +1,4 @@
-"""Which blocks are free, who shares the rest, and which hold a prefix worth keeping."""
+"""Tracks which blocks are free, how many hold each of the rest, and which cache a prefix."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ class BlockPool:
     def __init__(self, blocks: int) -> None:
         self._holders = [0] * blocks
         self._empty = list(reversed(range(blocks)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # a prefix but no holder, oldest first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # unheld prefix blocks, oldest first
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -17,7 +17,7 @@ class BlockPool:
         return len(self._empty) + len(self._idle)
 
     def allocate(self, count: int, prefix: Iterable[bytes] = ()) -> tuple[list[int], int] | None:
-        """`count` blocks, and how many leading ones already hold `prefix`; None if too few."""
+        """Returns `count` blocks and how many already hold `prefix`; None if too few are free."""
         shared = []
         for key in prefix:
             if key not in self._block_of:
@@ -36,7 +36,7 @@ class BlockPool:
             self._holders[block] += 1
 
     def release(self, blocks: list[int]) -> None:
-        # Tails go first, since a block is of use only behind those before it.
+        # Tail blocks are evicted first, since a block is useless without those before it.
         for block in reversed(blocks):
             assert self._holders[block] > 0, f"block {block} was released twice"
             self._holders[block] -= 1
@@ -48,7 +48,7 @@ class BlockPool:
                 self._empty.append(block)
 
     def remember(self, block: int, key: bytes) -> None:
-        """The block is full, and will not be written again while it keeps this key."""
+        """Adds a full block to the prefix cache. It must not be written while it has this key."""
         if key not in self._block_of and block not in self._key_of:
             self._block_of[key] = block
             self._key_of[block] = key

@@ -11,7 +11,7 @@ from pdserve_runtime.cache.layout import CacheTensor, Layout
 from pdserve_runtime.errors import FatalError
 
 FP8_MAX = 448.0
-_SMALLEST_SCALE = 1e-12  # for a row of zeros
+_SMALLEST_SCALE = 1e-12  # so that a row of zeros does not divide by zero
 
 
 class CacheRows:
@@ -19,7 +19,7 @@ class CacheRows:
 
     def __init__(self, arena: Arena, values: CacheTensor, scales: CacheTensor | None) -> None:
         self._dtype = values.dtype
-        # Rows move as 32-bit words: scatter and gather check bounds, but lack narrow kernels.
+        # Rows move as 32-bit words, since scatter and gather lack kernels for narrower types.
         self._words = _rows(arena, values)
         self._scales = _rows(arena, scales) if scales else None
 
@@ -28,7 +28,7 @@ class CacheRows:
             vectors = cast(vectors, paddle.float32)
             scales = (vectors.abs().max(-1, keepdim=True) / FP8_MAX).clip(min=_SMALLEST_SCALE)
             _C_ops.scatter_(self._scales, rows, scales, True)
-            # Just past the largest value, Paddle's cast gives NaN.
+            # Paddle's cast gives NaN just past the largest FP8 value, so clip first.
             vectors = (vectors / scales).clip(-FP8_MAX, FP8_MAX)
         if self._dtype != "float32":
             vectors = vectors.cast(self._dtype).view("float32")
@@ -50,7 +50,7 @@ class LayerCache:
 
 
 def view_layers(arena: Arena, layout: Layout) -> list[LayerCache]:
-    """Main layers, then MTP layers, as the layout lists them."""
+    """Returns the caches of the main layers, followed by those of the MTP layers."""
     scales = {(t.layer, t.part): t for t in layout.tensors if t.kind == "scale"}
     parts = {
         (t.layer, t.part): CacheRows(arena, t, scales.get((t.layer, t.part)))

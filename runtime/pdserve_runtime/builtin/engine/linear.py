@@ -15,7 +15,7 @@ class Linear:
         self.outputs, self._inputs = weight.shape
         self._bias = bias
         # On CPU, MKL repacks a matrix for every product of two rows or more, which costs as much
-        # as the product itself. It streams narrow panels instead.
+        # as the product itself. It does not repack narrow panels, so the weight is cut into those.
         frozen_on_cpu = weight.place.is_cpu_place() and weight.stop_gradient
         widths = panel_widths() if frozen_on_cpu else ()
         self._lanes = next((width for width in widths if not self.outputs % width), 0)
@@ -31,19 +31,19 @@ class Linear:
         return self.to_rows(self.multiply(rows), self.outputs)
 
     def multiply(self, rows: Tensor) -> Tensor:
-        """The product in storage order, which will do for elementwise work."""
+        """Returns the product in the order of the panels, which is enough for elementwise work."""
         out = _C_ops.matmul(rows, self._weight, False, not self._panels)
         return out if self._bias is None else _C_ops.add(out, self._bias)
 
     def to_rows(self, product: Tensor, width: int) -> Tensor:
-        """In the order of token, then output, as rows of `width`."""
+        """Reorders a product by token and then by output, and cuts it into rows of `width`."""
         if self._panels and (count := product.shape[1]) > 1:
             pieces = _C_ops.reshape_(product, [-1, self._lanes])
             product = _C_ops.gather(pieces, _by_row(self._panels, count), 0)
         return _C_ops.reshape_(product, [-1, width])
 
     def look_up(self, outputs: list[int]) -> Tensor:
-        """Rows of the original matrix, which makes it an embedding too."""
+        """Returns rows of the original matrix, so that it can serve as an embedding too."""
         if not self._panels:
             return _C_ops.gather(self._weight, to_device(np.array(outputs)), 0)
         panel, lane = np.divmod(outputs, self._lanes)

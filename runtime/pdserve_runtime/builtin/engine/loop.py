@@ -45,7 +45,7 @@ class Engine:
         self._leases: dict[int, list[int]] = {}
 
     def run(self) -> None:
-        """Returns when the supervisor closes its end."""
+        """Runs steps until the supervisor closes its channel."""
         while True:
             for event in self._hear_owner():
                 self._on_owner(event)
@@ -121,7 +121,7 @@ class Engine:
             self._scheduler.retire(sequence)
 
     def _lease_prefilled(self) -> bool:
-        """The peer computes the last position itself, so no hidden state has to cross."""
+        """Leases each finished prompt but its last position, which the decode pod computes."""
         done = [s for s in self._scheduler.running if s.wants_lease and s.prefilled]
         for sequence in done:
             blocks = sequence.blocks[: blocks_for(sequence.computed, self._layout.block_size)]
@@ -159,7 +159,7 @@ class Engine:
             raise _owner_died(error) from error
 
     def _tell_owner(self, order: ToOwner) -> None:
-        # The owner is about to read or write blocks, from outside Paddle's stream.
+        # The owner reads and writes blocks outside Paddle's stream, so that must finish first.
         if self._cache.manifest.device == "gpu":
             paddle.device.synchronize()
         try:

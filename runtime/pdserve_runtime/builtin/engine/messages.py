@@ -33,7 +33,7 @@ class Submit(TaggedMessage, frozen=True):
     sampling: Sampling
     wants_lease: bool = False  # generate nothing, and keep the prompt's KV for a peer to pull
     ticket: Ticket | None = None  # pull the prompt's KV instead of computing it
-    generated: tuple[int, ...] = ()  # by another pod, whose answer this one carries on
+    generated: tuple[int, ...] = ()  # tokens from another pod, whose answer this one carries on
     trace: str = ""  # the id that the logs know the request by
 
 
@@ -50,14 +50,14 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
 class Output(msgspec.Struct, frozen=True):
     id: int
     tokens: list[Token] = []
-    drafts: list[int] = []  # what this step checked
+    drafts: list[int] = []  # the draft tokens that this step checked
     finish: FinishReason | None = None
     error: str | None = None
     ticket: Ticket | None = None
 
 
 class Warm(TaggedMessage, frozen=True):
-    """Every tensor is attached, and the largest step has run."""
+    """The engine has attached every tensor and run its largest step."""
 
 
 class StepReport(TaggedMessage, frozen=True):

@@ -28,7 +28,7 @@ from pdserve_runtime.process.progress import OnProgress
 
 
 class MtpHead:
-    """From the hidden state at position i and token i + 1, the state that predicts token i + 2."""
+    """Turns the hidden state at position i and token i + 1 into a state that predicts i + 2."""
 
     def __init__(self, weights: Weights, model: Architecture) -> None:
         self._token_norm, self._hidden_norm, self._final_norm = (
@@ -70,7 +70,7 @@ class Network:
         return self._embedding.look_up(tokens)
 
     def forward(self, chunks: list[Chunk]) -> Tensor:
-        """The last layer's output, before the final norm, which is what MiMo's head takes."""
+        """Returns the last layer's output before the final norm, as the MTP head needs it."""
         attention = Attention(chunks, self._model, self._block_size, self._dtype)
         hidden = self.embed([token for chunk in chunks for token in chunk.tokens])
         for layer, cache in zip(self._layers, self._caches, strict=False):
@@ -78,7 +78,7 @@ class Network:
         return hidden
 
     def forward_mtp(self, chunks: list[Chunk], hidden: Tensor) -> Tensor:
-        """Here a chunk's tokens are those one position after the rows of `hidden`."""
+        """Runs the MTP head. Each token of `chunks` is one position after its row of `hidden`."""
         assert self._mtp is not None
         attention = Attention(chunks, self._model, self._block_size, self._dtype)
         embedded = self.embed([token for chunk in chunks for token in chunk.tokens])

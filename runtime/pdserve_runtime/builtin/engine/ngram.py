@@ -1,4 +1,4 @@
-"""Drafts with no weights: what followed the last time that the text ended this way."""
+"""Drafts tokens without weights, by copying what followed the text's ending the last time."""
 
 import numpy as np
 

@@ -24,7 +24,7 @@ _PADDING_PER_GROUP = 768  # query-key pairs that cost about as much as one more 
 class _Run:
     """Neighbouring queries of one sequence."""
 
-    first_token: int  # in the step
+    first_token: int  # the index of its first query among the step's tokens
     count: int
     slots: Rows  # head 0's row for every position up to the last query's
 
@@ -68,7 +68,7 @@ def plan_attention(chunks: list[Chunk], model: Architecture, block_size: int) ->
 
 
 def _split(chunk: Chunk, first_token: int, slots: Rows) -> Iterator[_Run]:
-    """Early in a prompt, short runs skip the keys that the causal mask would hide anyway."""
+    """Cuts a chunk into runs, so that early queries skip keys that the causal mask would hide."""
     start = chunk.start
     while start < chunk.end:
         end = min(chunk.end, start + max(_SHORTEST_RUN, start // 4))
@@ -93,7 +93,7 @@ def _similar_runs(runs: list[_Run], model: Architecture) -> Iterator[list[_Run]]
 
 
 def _group(runs: list[_Run], heads: Rows, model: Architecture) -> Group:
-    # The step's own order, so that a batch of one group needs no reordering afterwards.
+    # Keep the step's own order, so that a batch of one group needs no reordering afterwards.
     runs = sorted(runs, key=lambda run: run.first_token)
     count, width = runs[0].count, max(len(run.slots) for run in runs)
     slots = np.empty((len(runs), width), np.int64)

@@ -28,7 +28,7 @@ def frequencies(model: Architecture) -> NDArray[np.float32]:
 
 @functools.cache
 def _quarter_turn(model: Architecture, dtype: paddle.dtype) -> Tensor:
-    """The matrix that takes each pair (a, b) to (-b, a): one call, where slicing needs four."""
+    """The matrix that takes each pair (a, b) to (-b, a) in one call, where slicing needs four."""
     firsts, seconds = _pairs(model)
     matrix = np.zeros((model.head_dim, model.head_dim), np.float32)
     matrix[seconds, firsts], matrix[firsts, seconds] = -1, 1
@@ -51,7 +51,7 @@ class Rotation:
             angles[:, lanes] = positions[:, None].astype(np.float32) * frequencies(model)
 
         def tables(heads: int, scale: float) -> list[Tensor]:
-            # Repeated for each head, because Paddle's broadcasting is slow on CPU.
+            # The tables are repeated for each head, because Paddle's broadcasting is slow on CPU.
             waves = (np.repeat(wave(angles) * scale, heads, axis=0) for wave in (np.cos, np.sin))
             return [to_device(wave).cast(dtype) for wave in waves]
 

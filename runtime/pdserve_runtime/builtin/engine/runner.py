@@ -19,9 +19,9 @@ from pdserve_runtime.builtin.engine.tensors import cast
 @dataclass
 class Result:
     sequence: Sequence
-    first_row: int  # of the step's hidden states
+    first_row: int  # where the sequence starts in the step's hidden states
     checked: list[int]  # the drafts that went into the step
-    positions: int  # how many now hold KV to keep
+    positions: int  # how many of the step's positions hold KV worth keeping
     tokens: list[Token]
     broken: bool
 
@@ -104,7 +104,7 @@ class Runner:
 
 
 def _accept(result: Result, logits: Logits) -> None:
-    """Takes tokens for as long as each is the draft that the next row was computed from."""
+    """Samples one token from each row, and stops at the first that differs from its draft."""
     sequence = result.sequence
     result.broken = result.broken or not np.isfinite(logits).all()
     if result.broken:

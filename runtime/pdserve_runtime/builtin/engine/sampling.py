@@ -11,7 +11,7 @@ from pdserve_runtime.builtin.engine.messages import Sampling, Token
 
 Logits = NDArray[np.float32]
 
-_GREEDY_BELOW = 1e-5  # a smaller temperature would overflow, and picks the same token
+_GREEDY_BELOW = 1e-5  # a smaller temperature would overflow, and is as good as greedy
 
 
 def pick_token(logits: Logits, tokens: list[int], prompt_length: int, rules: Sampling) -> Token:
@@ -45,7 +45,7 @@ def _penalised(logits: Logits, tokens: list[int], prompt_length: int, rules: Sam
 def _draw(scores: Logits, position: int, rules: Sampling) -> int:
     weights = np.exp((scores - scores.max()) / np.float32(rules.temperature))
     weights[weights < _cutoff(weights, rules)] = 0
-    # An exponential race. Unlike an inverse CDF, rounding moves its winner only in a near-tie.
+    # Sample by an exponential race: unlike an inverse CDF, it is upset by rounding only in a tie.
     noise = np.random.default_rng([rules.seed, position]).standard_exponential(len(weights))
     return int((weights / np.maximum(noise, 1e-300)).argmax())
 
@@ -61,7 +61,7 @@ def _cutoff(weights: Logits, rules: Sampling) -> float:
 
 
 def _with_logprobs(logits: Logits, choice: int, count: int) -> Token:
-    """The model's own probabilities, before penalties and temperature."""
+    """Adds the model's own probabilities to a token, from before penalties and temperature."""
     logprobs = logits - logits.max()
     logprobs -= np.log(np.exp(logprobs).sum())
     count = min(count, len(logprobs))

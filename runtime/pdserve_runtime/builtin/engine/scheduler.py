@@ -119,7 +119,7 @@ class Scheduler:
                     prompt_tokens_cached=min(sequence.computed, sequence.prompt_length),
                 )
             if sequence.ticket and sequence.computed >= sequence.prompt_length:
-                # A resumed answer can find more in the prefix cache than its lease holds.
+                # A resumed answer may find its whole prompt in the prefix cache, and need no pull.
                 self._tell_owner(DeclineLease(sequence.ticket))
                 sequence.ticket = None
             if sequence.ticket:
@@ -132,11 +132,11 @@ class Scheduler:
         skip = sequence.remembered
         blocks = sequence.blocks[skip:leased]
         self._tell_owner(StartPull(sequence.id, ticket, sequence.prompt_digest(), skip, blocks))
-        sequence.ticket = None  # a lease serves once
+        sequence.ticket = None  # a lease can be pulled only once
         self.pulling[sequence.id] = sequence
 
     def _grow(self, sequence: Sequence) -> None:
-        """Finds room for the next step, at the cost of the youngest sequences if it must."""
+        """Finds blocks for a sequence's next step, and preempts the youngest ones if it must."""
         while (
             sequence.blocks
             and (lacking := self._blocks_needed(sequence) - len(sequence.blocks)) > 0

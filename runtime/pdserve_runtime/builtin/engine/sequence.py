@@ -9,7 +9,7 @@ from pdserve_runtime.builtin.engine.messages import FinishReason, Submit
 
 @dataclass(frozen=True)
 class Chunk:
-    """Tokens from position `start` on. `blocks` holds all before them, and room for them."""
+    """A sequence's tokens from position `start` on, and the blocks that hold all of its KV."""
 
     blocks: list[int]
     start: int
@@ -37,7 +37,7 @@ class Sequence:
 
     @property
     def prefilled(self) -> bool:
-        """Only the last position is left.
+        """Whether only the last position is left to compute.
 
         It always gets a step of its own, so that one pod does exactly the arithmetic of two.
         Under FP8, a difference in the last bit can change a rounding, and then a token.
@@ -63,7 +63,7 @@ class Sequence:
         return _digest(b"", self.tokens[: self.prompt_length])
 
     def prefix_keys(self, count: int, block_size: int, lookahead: int) -> list[bytes]:
-        """One key for each of the first `count` blocks, over all that its KV depends on."""
+        """Returns a key for each of the first `count` blocks: a hash of all its KV depends on."""
         while len(self._keys) < count:
             start = len(self._keys) * block_size
             before = self._keys[-1] if self._keys else b""
@@ -72,5 +72,5 @@ class Sequence:
 
 
 def _digest(before: bytes, tokens: list[int]) -> bytes:
-    # A collision would be a wrong token, so the hash must resist a chosen prompt.
+    # A collision would cause a wrong token, so the hash must resist a prompt chosen to collide.
     return hashlib.sha256(before + array("I", tokens).tobytes()).digest()

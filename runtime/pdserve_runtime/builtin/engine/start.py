@@ -24,7 +24,7 @@ from pdserve_runtime.process.progress import OnProgress
 
 
 def serve(launch: Launch, sock: socket.socket) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Paddle would report it as a crash
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Paddle's handler would report a crash
     supervisor: Channel[ToEngine] = Channel(sock, ToEngine)
     config = launch.config
     model = launch.open_model()
@@ -74,7 +74,7 @@ def _check_identity(manifest: Manifest, model: Model, config: PodConfig) -> None
 
 
 def _run_largest_step(runner: Runner, limits: Limits, max_length: int) -> None:
-    """A full prompt chunk beside a full batch with all its drafts, all at the longest context.
+    """Runs a full prompt chunk beside a full batch with all its drafts, at the longest context.
 
     Memory that would run out under load then runs out before Ready. No block is held yet, so the
     sequences may share them.

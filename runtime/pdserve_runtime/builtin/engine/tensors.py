@@ -1,4 +1,4 @@
-"""From numpy to the device, and between types."""
+"""Copies numpy arrays to the device, and casts tensors."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from paddle.base.framework import _current_expected_place
 
 
 def to_device(array: NDArray[Any]) -> Tensor:
-    """A copy. Paddle's `to_tensor` and `from_dlpack` leak some 100 bytes in every call."""
+    """Copies the array. Paddle's `to_tensor` and `from_dlpack` leak some 100 bytes in each call."""
     place = _current_expected_place()
     tensor = _C_ops.empty([0], paddle.float32, place)
     tensor.get_tensor().set(array, place)

@@ -1,4 +1,4 @@
-"""Settings that suit this CPU. Those of the process must be made before Paddle is imported."""
+"""Settings that suit this CPU. `tune_process` must run before Paddle is imported."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ def tune_process(threads: int) -> None:
 
 def panel_widths() -> tuple[int, ...]:
     """Widths of a matrix that MKL streams without repacking it, fastest first."""
-    # MKL uses AVX-512 only on Intel. There, a long product at 16 takes twice as long as at 48.
+    # MKL uses AVX-512 only on Intel, where width 16 takes twice as long as 48 for many rows.
     return (48, 32, 16) if {"GenuineIntel", "avx512f"} <= _cpu_traits() else (16,)
 
 

@@ -1,4 +1,4 @@
-"""One reserved block that takes the same path as real KV, so a pod proves the path before Ready."""
+"""The canary: a reserved block that travels as real KV does, to prove the path before Ready."""
 
 import asyncio
 import hashlib
@@ -13,7 +13,7 @@ from pdserve_runtime.cache.arena import Arena, Bytes
 from pdserve_runtime.cache.layout import CacheTensor, Layout
 from pdserve_runtime.cache.messages import CanaryMoved, MoveCanary, Ticket
 
-_DIGEST = b"canary"  # in a prompt's place, so this lease never serves a request
+_DIGEST = b"canary"  # stands for a prompt's digest, so that no request can use the canary's lease
 
 
 class Canary:
@@ -27,7 +27,7 @@ class Canary:
 
     async def move(self, order: MoveCanary) -> CanaryMoved:
         async with self._in_use:
-            # Before a pull too, or what an earlier pull left would pass for this one.
+            # Refill the block before a pull too, or an earlier pull's bytes would pass the check.
             await asyncio.to_thread(self._fill)
             if order.ticket is None:
                 return CanaryMoved(order.id, self._source.grant(self._block, _DIGEST, bool))
@@ -52,6 +52,6 @@ class Canary:
 
 
 def _pattern(incarnation: str, tensor: CacheTensor) -> Bytes:
-    """Different in each tensor, so one that is left behind or misplaced shows."""
+    """The canary's bytes differ in each tensor, so that a missing or misplaced tensor shows."""
     data = hashlib.shake_128(f"{incarnation} {tensor.name}".encode()).digest(tensor.piece_bytes)
     return np.frombuffer(bytearray(data), np.uint8).reshape(1, -1)

@@ -73,7 +73,7 @@ def main(launch: Launch, supervisor: socket.socket) -> None:
         source = Source(backend, leases, incarnation, manifest.fingerprint)
         stack.enter_context(closing(source))
         source.bind(config.host, config.transfer_port, os.environ.get(POD_IP_ENV, "127.0.0.1"))
-        pulls = config.max_sequences + 1  # and the canary's
+        pulls = config.max_sequences + 1  # the extra one is for the canary
         puller = Puller(
             arena, layout, backend, manifest.fingerprint, options.pull_stall_seconds, pulls
         )
@@ -99,7 +99,7 @@ def _open_backend(
 
 
 def _listen(path: Path) -> socket.socket:
-    path.unlink(missing_ok=True)  # left by an owner that was killed
+    path.unlink(missing_ok=True)  # an owner that was killed leaves its socket behind
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(str(path))
     listener.listen()
@@ -116,7 +116,7 @@ class _Owner:
         self._one_engine = asyncio.Lock()
 
     async def serve(self, listener: socket.socket, supervisor: socket.socket) -> None:
-        """Runs until SIGTERM or the supervisor's end. An error in any task ends the process."""
+        """Runs until SIGTERM or the supervisor's exit. An error in any task ends the process."""
         loop = asyncio.get_running_loop()
         cancel_on_signals()
 
@@ -154,7 +154,7 @@ class _Owner:
                         await Holds(channel, layout, self._source, self._puller).serve()
                 case Hello():
                     self._send_manifest(sock, channel)
-                    await channel.receive()  # a reader has nothing more to say
+                    await channel.receive()  # a consumer that only reads just stays connected
         except ConnectionError as error:
             log.info("a consumer left: %s", error)
         finally:

@@ -1,1 +1,1 @@
-"""The OpenAI API of a model pod. It runs in the supervisor, and turns text into token ids."""
+"""The builtin engine's OpenAI API. It runs in the supervisor, between text and token ids."""

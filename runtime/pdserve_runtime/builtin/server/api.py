@@ -32,7 +32,7 @@ class Api:
         self._admission, self._backlog = Admission(capacity), Backlog(backlog_bytes)
         self._name, self._timings = served_name, timings
         self.incarnation = ""
-        self._tokenizing = ThreadPoolExecutor(2, "tokenize")  # few, to bound its memory
+        self._tokenizing = ThreadPoolExecutor(2, "tokenize")  # few threads, to bound memory
         self._backend: tuple[Served, EngineLink] | None = None
 
     def open(self, served: Served, link: EngineLink) -> None:

@@ -18,8 +18,8 @@ from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
 from pdserve_runtime.cache.messages import Ticket
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that choice 1 of one seed is not choice 0 of the next
-_DELTA_BYTES, _LOGPROB_BYTES = 500, 120  # as Python objects
-_REPLAYED_AT_ONCE = 256  # tokens; more would stall other streams
+_DELTA_BYTES, _LOGPROB_BYTES = 500, 120  # the memory that each takes as Python objects
+_REPLAYED_AT_ONCE = 256  # replaying more tokens without a pause would stall other streams
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Delta:
     tokens: list[Token] = field(default_factory=list)
     finish: FinishReason | None = None
     ticket: Ticket | None = None
-    time: float = field(default_factory=monotonic)  # not when a slow reader gets to it
+    time: float = field(default_factory=monotonic)  # when it was made, not when it was read
 
     @property
     def logprob_bytes(self) -> int:
@@ -51,7 +51,7 @@ async def run_choices(
         handoff = job.handoff if index == leaders.get(0) else Handoff()
         try:
             if index != leaders[prompt]:
-                await prefilled[prompt].wait()  # then the prefix cache has the prompt
+                await prefilled[prompt].wait()  # the first choice puts the prompt in the cache
             async with aclosing(_one_choice(job, index, handoff, link, tokenizer)) as deltas:
                 async for delta in deltas:
                     prefilled[prompt].set()
@@ -68,7 +68,7 @@ async def run_choices(
             if isinstance(item, Exception):
                 raise item
             unfinished -= item.finish is not None
-            # An answer that is not streamed keeps its logprobs to the end. Its text is small.
+            # A whole answer keeps its logprobs in memory to the end, so those stay counted.
             hold(-_DELTA_BYTES - job.request.stream * item.logprob_bytes)
             yield item
     finally:
@@ -89,7 +89,7 @@ async def _one_choice(
     )
     sent = job.sent[index].tokens
     count = 0
-    # The client has this text, but for part of a character or of a stop string that is held back.
+    # Replay what the client already has, to recover any text that was still held back.
     for count, earlier in enumerate(sent, 1):
         text.add(earlier, may_stop=count > rules.min_tokens)
         if count % _REPLAYED_AT_ONCE == 0:

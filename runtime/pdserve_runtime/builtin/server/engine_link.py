@@ -1,4 +1,4 @@
-"""Requests in flight in one engine process."""
+"""Passes requests to one engine process, and its outputs back to each request."""
 
 import asyncio
 import itertools
@@ -11,7 +11,7 @@ from pdserve_runtime.cache.messages import DeclineLease, Ticket
 from pdserve_runtime.process import logs
 from pdserve_runtime.web.errors import HttpError
 
-_REMEMBERED_NAMES = 4096  # a lease older than all of these is left to expire
+_REMEMBERED_NAMES = 4096  # how many lease names can be released; an older lease is left to expire
 
 
 class EngineLink:
@@ -25,7 +25,7 @@ class EngineLink:
     async def generate(
         self, prompt: list[int], sampling: Sampling, handoff: Handoff, generated: tuple[int, ...]
     ) -> AsyncGenerator[Output]:
-        """Closing the generator early frees the request's blocks."""
+        """Yields a request's outputs. Closing the generator early frees the request's blocks."""
         request_id = next(self._ids)
         queue = self._queues[request_id] = asyncio.Queue()
         if handoff.lease_name:

@@ -32,9 +32,9 @@ class Job:
     request: AnyRequest
     prompts: list[tuple[list[int], Sampling]]
     stops: list[str]
-    handoff: Handoff  # of the first prompt
+    handoff: Handoff  # applies to the first prompt only
     origin: Origin
-    sent: list[Sent]  # for each choice, by the pods that had the stream before
+    sent: list[Sent]  # what earlier pods have sent of each choice
 
     @property
     def unfinished(self) -> list[int]:
@@ -44,7 +44,7 @@ class Job:
 def make_job(request: AnyRequest, handoff: Handoff, served: Served, model: str) -> Job:
     prompts = _tokenize(request, served)
     if handoff.wants_lease:
-        # A lease covers one prompt. Routers may leave the client's other wishes in this leg.
+        # A lease covers one prompt, though a router may leave the client's `n` in this leg.
         request = msgspec.structs.replace(request, n=1, min_tokens=0)
         prompts = prompts[:1]
     if len(prompts) * request.n > MAX_CHOICES:
@@ -71,7 +71,7 @@ def make_job(request: AnyRequest, handoff: Handoff, served: Served, model: str) 
 
 
 def resume_job(job: Job, origin: Origin, sent: dict[int, Sent], served: Served) -> Job:
-    """The rest of an answer that another pod began."""
+    """Turns a job into the rest of an answer that another pod began."""
     if origin.prompts_digest != job.origin.prompts_digest or len(origin.seeds) != len(job.prompts):
         raise _cannot_resume("this pod makes other tokens of the prompt")
     prompts = [

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from pdserve_runtime.web.errors import HttpError, overloaded
 
-_SMALL_SHARE = 256  # a request that holds under 1/256 of the budget is never the one to blame
+_SMALL_SHARE = 256  # a request that holds under 1/256 of the budget is never refused
 _ADVICE = "stream it and read promptly, or ask for fewer logprobs"
 
 
@@ -16,7 +16,7 @@ class Admission:
 
     @contextmanager
     def place(self, *, promised: bool) -> Iterator[Callable[[int], None]]:
-        """Room for one sequence, and a way to ask for more once the request has been read.
+        """Reserves room for one sequence, and yields a function that changes that number.
 
         A `promised` request is one whose client already has part of its answer.
         """
@@ -42,7 +42,7 @@ class Backlog:
 
     @contextmanager
     def account(self) -> Iterator[Callable[[int], None]]:
-        """A way to add bytes to one request's share, or to take them off."""
+        """Yields a function that adds bytes to one request's share, or takes them off."""
         mine = 0
 
         def change(count: int) -> None:

@@ -17,7 +17,7 @@ Bias = Annotated[float, Meta(ge=-100, le=100)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=1024)]
 
-# Ignoring one of these would answer a different question. Each has the values that ask for nothing.
+# Fields that must not be ignored: the feature that each asks for, and its harmless values.
 _LACKING: dict[str, tuple[str, tuple[object, ...]]] = {
     "tools": ("tools", ()),
     "functions": ("tools", ()),
@@ -112,7 +112,7 @@ def parse_request(body: dict[str, Any], kind: type[Kind]) -> Kind:
     for field, (feature, harmless) in _LACKING.items():
         if body.get(field) and body[field] not in harmless:
             raise _lacking(field, feature)
-    if body.get("prompt_logprobs") is not None:  # even 0 asks for the prompt tokens' own
+    if body.get("prompt_logprobs") is not None:  # even 0 asks for the logprob of each prompt token
         raise _lacking("prompt_logprobs", "prompt logprobs")
     # Clients send null for "use the default".
     given = {field: value for field, value in body.items() if value is not None}

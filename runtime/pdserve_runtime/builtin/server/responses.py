@@ -33,7 +33,7 @@ class Answer:
                 self._offsets[index] = sum(len(self._text(token)) for token in sent.tokens)
 
     def collect(self, delta: Delta) -> None:
-        """Builds the whole answer as it comes: doing so at the end would stall other streams."""
+        """Adds a delta to the whole answer. Building it all at the end would stall streams."""
         choice = self._choice(delta, "message")
         if delta.index in self._collected:
             _append(self._collected[delta.index], choice)
@@ -96,7 +96,7 @@ class Answer:
             "tokens": texts,
             "token_logprobs": [token.logprob for token in delta.tokens],
             "top_logprobs": [
-                # Partial characters all read the same, and the likeliest should win the key.
+                # All partial characters have the same text, so the likeliest is written last.
                 {self._text(other): logprob for other, logprob in reversed(token.alternatives)}
                 for token in delta.tokens
             ],
@@ -109,7 +109,7 @@ class Answer:
             return {"token": self._text(token_id), "logprob": logprob, "bytes": spelling}
 
         alternatives = [entry(*other) for other in token.alternatives]
-        # Encoded now, since as objects these take ten times the memory.
+        # Encode the entries at once, since as Python objects they take ten times the memory.
         return msgspec.Raw(
             msgspec.json.encode(entry(token.id, token.logprob) | {"top_logprobs": alternatives})
         )

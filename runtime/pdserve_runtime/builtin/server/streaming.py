@@ -16,7 +16,7 @@ from pdserve_runtime.web.sse import END_OF_STREAM, EVENT_STREAM_HEADERS, event
 async def stream(
     http: web.Request, job: Job, answer: Answer, deltas: AsyncGenerator[Delta]
 ) -> web.StreamResponse:
-    delta = await anext(deltas)  # until here, a failure can still have its own status
+    delta = await anext(deltas)  # a failure before the first token gets its own HTTP status
     response = web.StreamResponse(headers=EVENT_STREAM_HEADERS)
     if with_notes := resume.NOTES_HEADER in http.headers:
         response.headers[resume.ORIGIN_HEADER] = job.origin.header()

@@ -4,7 +4,7 @@ from tokenizers import Tokenizer
 
 _INCOMPLETE = "\ufffd"
 _CONTEXT = 4  # earlier tokens decoded again, since a leading space can depend on them
-_LONGEST_WAIT = 16  # tokens; then all is sent but the last character, which may still be completed
+_LONGEST_WAIT = 16  # the most tokens to hold back while a character is incomplete
 
 
 class TextStream:
@@ -13,7 +13,7 @@ class TextStream:
     ) -> None:
         self._tokenizer, self._stops, self._skip_special = tokenizer, stops, skip_special
         self._context = before[-_CONTEXT:]
-        # Some decoders spoil a whole run of bytes that starts or ends inside a character.
+        # Some decoders garble bytes that start or end inside a character, so drop such context.
         while _INCOMPLETE in tokenizer.decode(self._context):
             del self._context[0]
         self._pending: list[int] = []
@@ -22,7 +22,7 @@ class TextStream:
         self.stopped = False
 
     def add(self, token: int, *, may_stop: bool = True) -> str:
-        """The text that is now safe to send."""
+        """Takes one token, and returns the text that is safe to send."""
         self._pending.append(token)
         text = self._decode_pending()
         unfinished = text.endswith(_INCOMPLETE)
@@ -53,7 +53,7 @@ class TextStream:
         return both[len(before) :] if both.startswith(before) else alone
 
     def _release(self, fresh: int) -> str:
-        """A stop string counts if it ends in the last `fresh` characters."""
+        """Returns the held text that is safe. A stop must end in the last `fresh` characters."""
         earliest = len(self._held) - fresh + 1
         places = (self._held.find(stop, max(0, earliest - len(stop))) for stop in self._stops)
         if found := [place for place in places if place >= 0]:

@@ -18,7 +18,7 @@ from pdserve_runtime.web.bodies import MAX_BODY_BYTES
 from pdserve_runtime.web.errors import HttpError
 
 _SLICE_CHARS = 1 << 15
-_TOKENS_ADDED_BY_A_CUT = 32  # at most
+_TOKENS_ADDED_BY_A_CUT = 32  # the most extra tokens that cutting a text in two can cause
 
 # Byte-level vocabularies keep printable bytes as they are, and number the rest on from U+0100.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -47,7 +47,7 @@ class ModelTokenizer:
         self.end_tokens = self._find_end_tokens(folder)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, this lets go of the GIL, so a long prompt stalls no other stream.
+        # Unlike the library's `encode`, this call releases the GIL, so it stalls no stream.
         (encoding,) = self.inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
@@ -63,7 +63,7 @@ class ModelTokenizer:
         return False
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What one token spells, which may be part of a character."""
+        """Returns the bytes of one token, which may be part of a character."""
         piece: str = self.inner.id_to_token(token_id) or ""
         if isinstance(self.inner.decoder, decoders.ByteLevel):
             if all(char in _BYTE_OF for char in piece):
@@ -81,7 +81,7 @@ class ModelTokenizer:
             raise HttpError(400, "this model has no chat template; use /v1/completions")
         text = io.StringIO()
         try:
-            # In pieces, since a template may repeat a client's variable for each message.
+            # Render in pieces, since a template may repeat a client's variable without bound.
             given = variables | self._named_tokens | {"messages": messages}
             for piece in self._template.generate(given):
                 if text.tell() + text.write(piece) > MAX_BODY_BYTES:
@@ -99,7 +99,7 @@ class ModelTokenizer:
 
 
 class _GenerationTag(Extension):
-    """Some templates mark the assistant's part for training. It changes no text."""
+    """Ignores the tag by which some templates mark the assistant's part for training."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -122,7 +122,7 @@ def _load_template(folder: Path, settings: dict[str, Any]) -> jinja2.Template | 
     def refuse(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
-    # The settings and names that templates written for transformers rely on.
+    # Templates are written for transformers, and rely on these settings and names.
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )

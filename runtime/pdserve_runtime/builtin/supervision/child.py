@@ -1,4 +1,4 @@
-"""A child process and the channel to it."""
+"""Starts a child process, talks to it, and kills it if it freezes."""
 
 import asyncio
 import os
@@ -18,8 +18,8 @@ from pdserve_runtime.process.host import process_stat
 _EXIT_SECONDS = 5
 _KILL_SECONDS = 120  # freeing a GPU's memory can take long
 
-_LOOKS = 10  # counted and not timed, so that a pause of the whole pod blames no child
-_IDLE_TICKS = 1  # what a stuck process's other threads may use between two looks
+_LOOKS = 10  # the watchdog counts looks and not time, so a pause of the whole pod kills no child
+_IDLE_TICKS = 1  # the CPU time that a stuck process's other threads may use between two looks
 
 
 class Child(Generic[Incoming]):
@@ -34,10 +34,10 @@ class Child(Generic[Incoming]):
         self._ending = f"{await self._watchdog.verdict()}, and was killed"
         with suppress(ProcessLookupError):
             self.process.kill()
-        self.channel.abort()  # one that is stuck in the kernel outlives even SIGKILL
+        self.channel.abort()  # a process that is stuck in the kernel outlives even SIGKILL
 
     async def messages(self) -> AsyncIterator[Incoming]:
-        """Ends when the child does. A fatal cause that it reports is raised here."""
+        """Yields the child's messages until it ends. Raises any fatal cause that it reports."""
         with suppress(ConnectionError):
             while True:
                 message = await self.channel.receive()
@@ -51,7 +51,7 @@ class Child(Generic[Incoming]):
                     yield message
 
     async def wait(self) -> str:
-        """Says how it ended, and kills it if it takes long."""
+        """Waits for the child to exit, kills it if that takes long, and says how it ended."""
         try:
             await asyncio.wait_for(self.process.wait(), _EXIT_SECONDS)
         except TimeoutError:
@@ -78,9 +78,9 @@ async def start_child(module: str, launch: Launch, incoming: Any) -> AsyncIterat
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", module, str(theirs.fileno())),
             pass_fds=[theirs.fileno()],
-            # numpy's own BLAS threads would never work, but would cost memory in each process.
+            # numpy's BLAS threads would stay idle, and still cost memory in each process.
             env=os.environ | {LAUNCH_ENV: launch.model_dump_json(), "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C reaches only the supervisor, which stops them in order
+            start_new_session=True,  # so that Ctrl-C reaches only the supervisor
         )
     channel: AsyncChannel[Any] = await AsyncChannel.open(ours, incoming | Fatal | Crash | Ping)
     child = Child(process, channel, launch.options)
@@ -94,7 +94,7 @@ async def start_child(module: str, launch: Launch, incoming: Any) -> AsyncIterat
         try:
             await child.wait()
         except asyncio.CancelledError:
-            await child.wait()  # even so, or the owner might stop before its engine has
+            await child.wait()  # finish the wait, or the owner might stop before the engine
             raise
         finally:
             child.channel.close()
@@ -116,7 +116,7 @@ class Watchdog:
         while still < _LOOKS:
             await asyncio.sleep(pause)
             state, ticks, _ = process_stat(self._pid) or ("R", 0, 0)  # unreadable counts as running
-            # While it starts it may wait for a disk or a peer, and has a deadline of its own.
+            # A child that is starting may wait for a disk or a peer, and has another deadline.
             waiting = self._started and state != "R" and ticks - ticks_before <= _IDLE_TICKS
             still = still + 1 if state == "T" or waiting else 0
             silent += self._started

@@ -1,4 +1,4 @@
-"""The builtin engine: keeps the cache owner and the engine's process running."""
+"""The builtin engine's pod: fetches the model, and runs the cache owner and the engine."""
 
 import asyncio
 import logging
@@ -30,7 +30,7 @@ from pdserve_runtime.pod.drain import counted
 
 OWNER_MODULE = "pdserve_runtime.builtin.owner"
 ENGINE_MODULE = "pdserve_runtime.builtin.engine"
-_FAILED_STARTS = 3  # in a row; after that the kubelet's back-off is the better tool
+_FAILED_STARTS = 3  # after this many in a row, the pod exits and the kubelet backs off
 _OWNER_STAGES = {
     "started": "sizing the cache",
     "planned": "allocating the cache",
@@ -44,7 +44,7 @@ _FromOwner = Stage | Manifest | CanaryMoved
 
 
 class BuiltinPod:
-    body_budget = 128 << 20  # part of the reserve that the cache leaves free
+    body_budget = 128 << 20  # comes out of the reserve that cache sizing leaves free
 
     def __init__(self, config: PodConfig, registry: CollectorRegistry) -> None:
         options = parse_options(sys.argv[1:])
@@ -67,7 +67,7 @@ class BuiltinPod:
                 tasks.create_task(self.state.enforce_startup_deadline())
                 launch, served = await asyncio.to_thread(self._prepare, Path(folder), loop)
                 self.state.model_fetched()
-                # The engine is inside the owner's block, so the owner exits last.
+                # The engine runs inside the owner's `with` block, so that the owner exits last.
                 async with (
                     start_child(OWNER_MODULE, launch, _FromOwner) as owner,
                     asyncio.TaskGroup() as followers,
@@ -82,7 +82,7 @@ class BuiltinPod:
             loop.call_soon_threadsafe(self.state.set_stage, "supervisor", stage)
 
         config = self._config
-        find_memory(config)  # a missing GPU should not wait for a download
+        find_memory(config)  # report a missing GPU before the download, not after it
         model_folder = fetch_model(config.model.name, config.model.revision, report)
         mtp_folder = None
         if config.speculative and config.speculative.method == "mtp":

@@ -1,4 +1,4 @@
-"""What moves a lease's bytes. Leases and control messages are the same for every back end."""
+"""A backend moves a lease's bytes. Leases and control messages are the same for every backend."""
 
 from typing import Protocol
 
@@ -10,13 +10,13 @@ from pdserve_runtime.cache.arena import Blocks
 
 class Backend(Protocol):
     name: str
-    transport: str  # for /status
+    transport: str  # as /status shows it
 
     def admit(self, lease: Lease) -> wire.PeerReply:
-        """The answer to an `Open` that has passed every check."""
+        """Answers an `Open` that has passed every check."""
 
     def read(self, span: wire.Span, lease: Lease) -> wire.Frames:
-        """The answer to a `Read`, or a RefusalError."""
+        """Answers a `Read`, or raises a RefusalError."""
 
     def copy(self, peer: Peer, opening: wire.Open, blocks: Blocks) -> None:
         """Opens the lease and fills `blocks` from its last ones, or raises a PullError.
@@ -25,6 +25,6 @@ class Backend(Protocol):
         """
 
     def tend(self) -> None:
-        """Upkeep, several times a second. It must not wait."""
+        """Does upkeep. It is called several times a second, and must not block."""
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""Unguessable, expiring rights to read some blocks."""
+"""A lease is a peer's right to read some blocks. It is named by a secret, and it expires."""
 
 import secrets
 import threading
@@ -11,7 +11,7 @@ from pdserve_runtime.cache.arena import Blocks
 
 
 class RefusalError(Exception):
-    """A request that gets no bytes, with the reason to give the peer."""
+    """Refuses a peer's request. The message is sent to the peer."""
 
 
 @dataclass
@@ -19,11 +19,11 @@ class Lease:
     blocks: Blocks
     prompt_digest: bytes
     expires: float
-    on_end: Callable[[bool], object]  # told whether it expired
+    on_end: Callable[[bool], object]  # its argument says whether the lease expired
 
 
 class Leases:
-    """Safe for threads. A lease cannot end while its blocks are being copied."""
+    """The open leases, safe for threads. A lease cannot end while it is in `use`."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds

@@ -20,13 +20,13 @@ _decoder = msgspec.msgpack.Decoder(wire.PeerReply)
 
 
 class PullError(Exception):
-    """The destination blocks hold nothing of use."""
+    """A pull failed, and its destination blocks hold nothing of use."""
 
 
 class Connection:
     def __init__(self, context: Context) -> None:
         self.socket = context.socket(zmq.DEALER)
-        # Left to itself, zmq would hide a dead peer by reconnecting.
+        # zmq hides a dead peer by reconnecting, so watch the socket's events for that.
         lost = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
         self._lost = self.socket.get_monitor_socket(lost, f"inproc://{uuid.uuid4()}")
 

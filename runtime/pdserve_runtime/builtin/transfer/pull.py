@@ -1,4 +1,4 @@
-"""The side that reads: copies a peer's lease into blocks of this cache."""
+"""The pulling side of a transfer: copies a peer's lease into blocks of this cache."""
 
 import asyncio
 import threading
@@ -35,7 +35,7 @@ class Puller:
         self._context.set(
             zmq.MAX_SOCKETS, min(1024 + 4 * threads, self._context.get(zmq.SOCKET_LIMIT))
         )
-        # A thread for each pull, so that a stalled peer delays no other.
+        # Each pull has a thread of its own, so that a stalled peer delays no other pull.
         self._threads = ThreadPoolExecutor(threads, "pull")
 
     async def pull(
@@ -67,7 +67,7 @@ class Puller:
         self, ticket: Ticket, opening: wire.Open, blocks: Blocks, cancel: threading.Event
     ) -> None:
         try:
-            # A new connection each time: nothing of an earlier pull or peer can arrive on it.
+            # Each pull has a new connection, so no reply to an earlier pull can arrive on it.
             peer = Peer(self._context, ticket, self._largest, self._stall_seconds, cancel)
             with closing(peer):
                 connect(peer.socket, ticket)
@@ -77,11 +77,11 @@ class Puller:
             self.decline(ticket)
             raise PullError(f"pull from {ticket.host}:{ticket.port}: {error}") from error
         finally:
-            # After a failure too, or a late copy could land in a block that was reused.
+            # Synchronize after a failure too, or a late copy could land in a reused block.
             self._arena.synchronize()
 
     def decline(self, ticket: Ticket) -> None:
-        """Lets the peer free its blocks now. If this is lost, the lease expires."""
+        """Tells the peer to free a lease. If the message is lost, the lease expires instead."""
         with suppress(zmq.ZMQError), self._context.socket(zmq.DEALER) as socket:
             socket.setsockopt(zmq.LINGER, _GOODBYE_MS)
             connect(socket, ticket)

@@ -1,4 +1,4 @@
-"""The side that is read: answers peers' requests for leased blocks."""
+"""The source side of a transfer: answers peers' requests for leased blocks."""
 
 import asyncio
 import threading
@@ -17,7 +17,7 @@ from pdserve_runtime.cache.messages import Ticket
 from pdserve_runtime.errors import FatalError
 
 _TICK_SECONDS = 0.1
-_QUEUED_REPLIES = 32  # per peer; one that asks for more without reading loses them
+_QUEUED_REPLIES = 32  # for each peer; a peer that asks for more without reading loses replies
 
 
 class Source:
@@ -94,7 +94,7 @@ class Source:
                     case wire.Read():
                         return self._backend.read(request.span, lease)
                     case wire.Renew():
-                        pass  # any use renews it
+                        pass  # `use` has renewed the lease
                     case wire.Close():
                         self.leases.end(request.lease)
         except (RefusalError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -11,7 +11,7 @@ from pdserve_runtime.cache.arena import Bytes
 from pdserve_runtime.cache.layout import CacheTensor, Layout
 from pdserve_runtime.process.channel import TaggedMessage
 
-# Large enough to hide the cost of a message, small enough to stay in cache between its copies.
+# This size hides the overhead of a message, and still stays in the CPU's cache between copies.
 MESSAGE_BYTES = 2 << 20
 MAX_HEADER_BYTES = 4096
 _MORE = int(zmq.SNDMORE)
@@ -33,7 +33,7 @@ class Span(msgspec.Struct, frozen=True, array_like=True):
         return sum(tensor.piece_bytes for tensor in tensors) * (self.end_block - self.first_block)
 
     def split(self, layout: Layout, payload: Bytes) -> Iterator[tuple[CacheTensor, Bytes]]:
-        """Each tensor with its part of the payload, one row for each block."""
+        """Yields each tensor with its part of the payload, as one row for each block."""
         count = self.end_block - self.first_block
         start = 0
         for tensor in layout.tensors[self.first_tensor : self.end_tensor]:
@@ -61,7 +61,7 @@ class Renew(TaggedMessage, frozen=True):
 
 
 class Close(TaggedMessage, frozen=True):
-    """Ends the lease. Agreement proves that it held throughout."""
+    """Ends the lease. An `Agreed` in reply proves that the lease held for the whole pull."""
 
     lease: str
 
@@ -71,16 +71,16 @@ class Agreed(TaggedMessage, frozen=True):
 
 
 class Located(TaggedMessage, frozen=True):
-    """Agreement to an `Open` under NIXL, with all that a read of the lease's blocks needs."""
+    """The reply to an `Open` under NIXL, with all that a read of the lease's blocks needs."""
 
-    metadata: bytes  # of the owner's NIXL agent
-    tensors: list[Index]  # the address of each
+    metadata: bytes  # describes the source's NIXL agent
+    tensors: list[Index]  # the address of each tensor
     blocks: list[Index]
     lease_seconds: Annotated[float, msgspec.Meta(gt=0)]
 
 
 class Pieces(TaggedMessage, frozen=True):
-    """The payload follows as a second frame."""
+    """The reply to a `Read`. The payload follows as a second frame."""
 
     span: Span
     checksum: int
@@ -99,7 +99,7 @@ def largest_message(layout: Layout) -> int:
 
 
 def plan_spans(layout: Layout, first_block: int, end_block: int, limit: int) -> Iterator[Span]:
-    """Covers every piece once: small tensors share a span, and large ones take several."""
+    """Cuts a pull into spans of `limit` bytes. Small tensors share one, large ones take several."""
     count = end_block - first_block
     sizes = [tensor.piece_bytes for tensor in layout.tensors]
     first = 0
@@ -115,7 +115,7 @@ def plan_spans(layout: Layout, first_block: int, end_block: int, limit: int) -> 
 
 
 def send_frames(socket: "zmq.Socket[bytes]", frames: Frames) -> None:
-    """Cheaper than pyzmq's multipart calls, which build enums for each frame."""
+    """Sends frame by frame, since pyzmq's multipart calls build costly enums for each frame."""
     for frame in frames[:-1]:
         socket.send(frame, _MORE)
     socket.send(frames[-1], copy=False)

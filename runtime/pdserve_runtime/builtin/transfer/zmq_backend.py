@@ -1,4 +1,4 @@
-"""The bytes travel on the control connection, packed into messages that each have a checksum."""
+"""The zmq backend, which sends the bytes on the control connection, with a checksum per message."""
 
 from collections import deque
 from itertools import islice
@@ -13,7 +13,7 @@ from pdserve_runtime.builtin.transfer.peer import Peer, PullError
 from pdserve_runtime.cache.arena import Arena, Blocks, Bytes
 from pdserve_runtime.cache.layout import Layout
 
-_WINDOW = 4  # messages in flight, which bounds the memory of both sides
+_WINDOW = 4  # the most messages in flight, which bounds the memory of both sides
 
 
 class ZmqBackend:
@@ -60,10 +60,10 @@ class ZmqBackend:
                 self._arena.write(tensor, targets, pieces)
 
     def tend(self) -> None:
-        """Nothing outlives a pull."""
+        """There is no upkeep, since this backend keeps nothing between pulls."""
 
     def close(self) -> None:
-        """The sockets belong to the source and the puller."""
+        """There is nothing to close, since the source and the puller own the sockets."""
 
     def _receive(self, peer: Peer, span: wire.Span) -> Bytes:
         header, frames = peer.receive(wire.Pieces)

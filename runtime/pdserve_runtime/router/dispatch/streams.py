@@ -7,7 +7,7 @@ from pdserve_runtime.web.resume import END_NOTE, ERROR_NOTE, Resume
 from pdserve_runtime.web.sse import END_OF_STREAM
 
 _CLOSING_NOTES = (END_NOTE, ERROR_NOTE)
-_LINES = 3  # of each event: its note, its data and an empty one
+_LINES = 3  # each event has a note, a data line and an empty line
 _ERROR = b'data: {"error"'
 
 
@@ -24,7 +24,7 @@ class Transcript:
         self._origin, self._held = origin, b""
 
     def take(self, data: bytes) -> bytes:
-        """What to pass on: whole events only, and the closing ones only together."""
+        """Returns the whole events to pass on. The closing events pass only all together."""
         events, _, self._held = (self._held + data).rpartition(b"\n\n")
         if not events:
             return b""

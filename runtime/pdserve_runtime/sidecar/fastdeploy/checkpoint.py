@@ -1,4 +1,4 @@
-"""What the supervisor can learn from a checkpoint that another process loads."""
+"""Reads the identity of the checkpoint that FastDeploy loads, without loading it."""
 
 import json
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _WEIGHT_TYPES = ("dense_quant_type", "moe_quant_type")
 
 
 def identity(config: PodConfig, settings: FastDeploySettings) -> dict[str, str]:
-    """What a peer must have too, by the name that a user would look for."""
+    """What two pods must share to pair, each item named as a user knows it."""
     folder = _visible(settings.model_folder)
     model = read_json(folder / "config.json")
     quantization = _quantization_in_force(settings.quantization, model, folder)
@@ -45,7 +45,7 @@ def _visible(folder: str, advice: str = "") -> Path:
 def _quantization_in_force(
     asked: dict[str, str], model: dict[str, Any], folder: Path
 ) -> dict[str, Any]:
-    """FastDeploy ignores its flag, without a word, when the checkpoint has settings of its own."""
+    """FastDeploy silently ignores --quantization if the checkpoint has settings of its own."""
     own = model.get("quantization_config")
     if own is None:
         return asked
@@ -64,14 +64,14 @@ def _quantization_in_force(
 
 
 def _types(quantization: dict[str, Any]) -> dict[str, Any]:
-    """In the form of mix_quant, so that two ways to say one thing are equal."""
+    """Puts the settings in the form of mix_quant, so that two spellings of them compare equal."""
     name = quantization.get("quantization")
     types = quantization if name == "mix_quant" else dict.fromkeys(_WEIGHT_TYPES, name)
     return {key: types[key] for key in (*_WEIGHT_TYPES, _CACHE_TYPE) if types.get(key)}
 
 
 def _samples(folder: Path) -> Iterator[bytes]:
-    """By file and not by tensor: a large model has 10^5 of those, often on a network disk."""
+    """Samples each file and not each tensor, since 10^5 reads from a network disk take too long."""
     files = sorted(path for path in folder.rglob("*") if path.suffix in _WEIGHT_SUFFIXES)
     if not files:
         raise invalid(folder, f"no {' or '.join(_WEIGHT_SUFFIXES)} file")

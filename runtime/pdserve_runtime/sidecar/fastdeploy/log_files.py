@@ -12,17 +12,17 @@ from typing import BinaryIO, NoReturn
 
 _EVERY_SECONDS = 0.5
 _CHUNK_BYTES = 1 << 20
-_BACKLOG_BYTES = 64 << 10  # of each file, as a restarted supervisor may find gigabytes
+_BACKLOG_BYTES = 64 << 10  # the most to copy of each old file, which may hold gigabytes
 _HEAD_BYTES = 256
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
-# Only at the start of a line, since other lines quote prompts and this one reaches the status.
+# Only a line's start is matched, so that a line that quotes a prompt never reaches the status.
 _ERROR = re.compile(rb"ERROR|CRITICAL|\[[^]]*\] \[ *ERROR\]|[\w.]*(Error|Exception):")
 
 
 @dataclass
 class _Position:
     offset: int = 0
-    head: bytes = b""  # a restart rewrites some files in place, and they may grow as long again
+    head: bytes = b""  # the first bytes, which show that a restart has rewritten the file in place
     size: int = 0
 
 
@@ -71,7 +71,7 @@ class LogFiles:
 
 
 def _lines(file: BinaryIO, position: _Position, quiet: bool) -> bytes:
-    """Part of a line waits for the rest, unless its writer has gone quiet or it is very long."""
+    """Reads whole lines. An unfinished one waits, unless its writer is quiet or it is very long."""
     data = os.pread(file.fileno(), _CHUNK_BYTES, position.offset)
     whole = data[: data.rfind(b"\n") + 1]
     data = whole or (data if quiet or len(data) == _CHUNK_BYTES else b"")

@@ -1,1 +1,1 @@
-"""The back end that reads a peer's arena directly, over whatever UCX finds."""
+"""The NIXL backend, which reads a peer's arena directly, over whatever transport UCX finds."""

@@ -1,4 +1,4 @@
-"""The calls that we make to NIXL, typed. It is imported only where it was asked for."""
+"""Typed wrappers of the calls that we make to NIXL, which is imported only when it is used."""
 
 import os
 from collections.abc import Iterator
@@ -13,18 +13,18 @@ from pdserve_runtime.errors import FatalError
 
 Ranges = NDArray[np.uint64]  # rows of address, length and device index
 
-DEVICE_INDEX = 0  # of host memory, and of the one GPU that a pod sees
+DEVICE_INDEX = 0  # NIXL's index for host memory, and for the one GPU that a pod sees
 # The longest that the serving thread sleeps with no event. NIXL's Python wrapper fixes this at 0,
 # which spins a core for ever, so we use the bindings beneath it.
 _IDLE_MICROSECONDS = 100_000
 
 
 class NixlError(Exception):
-    """Names the call and NIXL's status. NIXL writes the details to the log."""
+    """A failed NIXL call, with its name and status. NIXL writes the details to the log."""
 
 
 class Agent:
-    """A UCX worker with the arena registered. Its calls are for one thread at a time."""
+    """A UCX worker with the arena registered. Only one thread at a time may call it."""
 
     def __init__(
         self, name: str, device: Device, address: int, nbytes: int, *, own_thread: bool
@@ -33,7 +33,7 @@ class Agent:
         self._memory = nixl.VRAM_SEG if device == "gpu" else nixl.DRAM_SEG
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = own_thread, _IDLE_MICROSECONDS
-        config.useListenThread = False  # metadata goes only to the holder of a lease
+        config.useListenThread = False  # only the holder of a lease may get the metadata
         with _fatal("NixlUnavailable", f"NIXL cannot start UCX with {ucx_settings()}"):
             self._agent = nixl.nixlAgent(name, config)
             # With "peer", the reads from a peer that dies end in an error.
@@ -52,7 +52,7 @@ class Agent:
         return name.decode(errors="replace")
 
     def remove_remote(self, name: str) -> None:
-        """It may be gone already: NIXL removes an agent when a read finds it dead."""
+        """Ignores errors, since NIXL itself removes an agent when a read finds it dead."""
         with suppress(NixlError):
             self._call("invalidateRemoteMD", name)
 
@@ -64,7 +64,7 @@ class Agent:
         return read
 
     def has_ended(self, read: int) -> bool:
-        """Also moves every read on. After True or an error, the handle is gone."""
+        """Polls a read, and advances all reads. After True or an error, `read` is released."""
         with self._released_on_error(read):
             if self._call("getXferStatus", read) == self._nixl.NIXL_IN_PROG:
                 return False
@@ -95,7 +95,7 @@ class Agent:
 
 
 def ucx_transports() -> str:
-    """Those that UCX may choose from. NIXL does not say which of them it chose."""
+    """The transports that UCX may choose from. NIXL does not say which one it chose."""
     return os.environ.get("UCX_TLS", "all")
 
 
@@ -105,7 +105,7 @@ def ucx_settings() -> str:
 
 
 def _import_bindings() -> Any:
-    # Otherwise a peer that drops packets holds every pull in connect(), past our deadlines.
+    # A blocking connect() to a peer that drops packets would hold every pull past its deadline.
     os.environ.setdefault("UCX_TCP_CONN_NB", "y")
     try:
         from nixl_cu12 import _bindings

@@ -19,9 +19,9 @@ from pdserve_runtime.cache.layout import Layout
 from pdserve_runtime.contract import Device
 from pdserve_runtime.errors import FatalError
 
-# A pull can stop only between reads, and the end of a read is its only sign of progress.
+# Reads are bounded, since a pull can be cancelled or show progress only between two of them.
 READ_BYTES = 64 << 20
-# NIXL has nothing to wait on. The pause between looks grows with the read's age, up to a limit.
+# NIXL can only be polled. The pause between polls grows with the read's age, up to a limit.
 _PAUSE_SHARE, _LONGEST_PAUSE_SECONDS = 0.01, 0.001
 
 
@@ -83,7 +83,7 @@ class NixlBackend:
         self._server.close()
 
     def _outwait(self, read: int, peer: Peer, renewal: Renewal) -> None:
-        """Releasing a read does not stop its bytes: only its end, or our exit, does."""
+        """Waits for a read to end. NIXL cannot cancel one, so a stuck read ends the process."""
         start, limit = time.monotonic(), self._options.nixl_read_seconds
         while not self._reader.has_ended(read):
             age = time.monotonic() - start

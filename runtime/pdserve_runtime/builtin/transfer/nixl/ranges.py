@@ -15,14 +15,14 @@ from pdserve_runtime.cache.layout import Layout
 class Placement:
     """Where one side keeps the blocks of a pull."""
 
-    tensors: Sequence[int]  # the address of each
+    tensors: Sequence[int]  # the address of each tensor
     blocks: Blocks
 
 
 def pair_ranges(
     layout: Layout, span: Span, theirs: Placement, ours: Placement
 ) -> tuple[Ranges, Ranges]:
-    """Blocks that are neighbours on both sides share a range."""
+    """Returns their ranges and ours. Blocks that are neighbours on both sides share a range."""
     tensors = slice(span.first_tensor, span.end_tensor)
     blocks = slice(span.first_block, span.end_block)
     apart = (np.diff(theirs.blocks[blocks]) != 1) | (np.diff(ours.blocks[blocks]) != 1)

@@ -16,13 +16,13 @@ _KEEPALIVE_SECONDS = 30
 
 @dataclass
 class _Remote:
-    watch: Connection  # idle, and lost when the peer goes: NIXL tells only those who read
+    watch: Connection  # an idle connection that shows the peer's exit, which NIXL does not report
     pulls: int = 0
     failed: bool = False
 
 
 class Reader:
-    """Safe for threads.
+    """Reads from peers, and is safe for threads.
 
     The agent has no thread of its own, and works only inside our calls, under one lock. NIXL's
     thread can close a dead peer's endpoint while another uses it, and so crash the process.
@@ -36,7 +36,7 @@ class Reader:
 
     @contextmanager
     def connected(self, ticket: Ticket, metadata: bytes) -> Iterator[None]:
-        """Keeps the peer known to NIXL, which would abandon the reads from one that is removed."""
+        """Keeps the peer registered for a pull, since NIXL abandons reads from a removed peer."""
         with self._lock:
             remote = self._remotes.get(ticket.incarnation) or self._add(ticket, metadata)
             remote.pulls += 1
@@ -79,7 +79,7 @@ class Reader:
     def _add(self, ticket: Ticket, metadata: bytes) -> _Remote:
         watch = Connection(self._context)
         try:
-            watch.socket.setsockopt(zmq.TCP_KEEPALIVE, 1)  # a lost node closes nothing
+            watch.socket.setsockopt(zmq.TCP_KEEPALIVE, 1)  # a lost node closes no connection
             watch.socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, _KEEPALIVE_SECONDS)
             watch.socket.setsockopt(zmq.TCP_KEEPALIVE_INTVL, _KEEPALIVE_SECONDS)
             connect(watch.socket, ticket)

@@ -1,4 +1,4 @@
-"""Keeps a lease alive while NIXL reads, which its owner cannot see."""
+"""Renews a lease during NIXL reads. The peer cannot see those, and would let the lease expire."""
 
 import time
 
@@ -19,7 +19,7 @@ class Renewal:
         self._failure: Exception | None = None
 
     def tick(self) -> None:
-        """Neither waits nor raises, because the caller may not leave a read that is in flight."""
+        """Renews if due. Never waits or raises, since the caller cannot abandon its read."""
         if self._failure or time.monotonic() < self._due:
             return
         if self._unanswered and not self._peer.answered:
@@ -33,7 +33,7 @@ class Renewal:
             self._unanswered, self._due = True, time.monotonic() + self._interval
 
     def settle(self) -> None:
-        """Waits for the last answer, and raises if any renewal failed."""
+        """Waits for the answer to the last renewal, and raises if any renewal failed."""
         if self._failure:
             raise self._failure
         if self._unanswered:
