@@ -66,7 +66,7 @@ class Fitter:
 
     def write_chats(self, deadline: float) -> list[Chat]:
         """The model makes up a question after an opener, and then answers it."""
-        if not self.tokenizer.has_chat_template:
+        if self.tokenizer.chat_template is None:
             raise ToolError("this model has no chat template, and a head is fitted on chats")
         turn = [{"role": "user", "content": "\0"}]
         template = self.tokenizer.render_chat(turn, {"add_generation_prompt": True})

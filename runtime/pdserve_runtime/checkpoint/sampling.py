@@ -19,7 +19,4 @@ def sample(path: Path, offset: int, nbytes: int) -> bytes:
 
 
 def digest(parts: Iterable[bytes]) -> str:
-    hashed = hashlib.sha256()
-    for part in parts:
-        hashed.update(part)
-    return hashed.hexdigest()[:32]
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:32]

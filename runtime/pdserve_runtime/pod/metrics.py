@@ -1,12 +1,16 @@
 """A model pod's state as Prometheus metrics, under vLLM's names where the meaning is the same."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from pdserve_runtime.pod.state import PodState
 
+_Kind = type[CounterMetricFamily | GaugeMetricFamily]
+
+_POD_COUNTERS = {"pdserve_engine_restarts": ("engine_restarts", "Engines replaced.")}
 _ENGINE_COUNTERS = {
     "vllm:prompt_tokens": ("prompt_tokens", "Prompt tokens of the requests begun."),
     "vllm:generation_tokens": ("generated_tokens", "Tokens generated."),
@@ -25,39 +29,35 @@ _TRANSFER_COUNTERS = {
 }
 
 
-def read_metrics(state: PodState) -> Iterator[Metric]:
-    status = state.status()
-    cache = status.cache
+class PodMetrics:
+    def __init__(self, state: PodState, model: str) -> None:
+        self._state, self._model = state, model
 
-    def one(
-        kind: type[CounterMetricFamily | GaugeMetricFamily],
-        name: str,
-        meaning: str,
-        value: float,
-        **labels: str,
-    ) -> Metric:
-        family = kind(name, meaning, labels=["model_name", *labels])
-        family.add_metric([status.served_name, *labels.values()], value)
-        return family
+    def collect(self) -> Iterator[Metric]:
+        state, status = self._state, self._state.status()
+        gauge = partial(self._metric, GaugeMetricFamily)
+        yield gauge("pdserve_pod_ready", "1 while /readyz is 200.", status.phase == "Ready")
+        yield from self._counters(_POD_COUNTERS)
+        if (cache := status.cache) is None:
+            return
+        facts = {"engine": status.engine, "dtype": cache.dtype, "transport": cache.transport}
+        yield gauge("pdserve_cache_info", "Present while the cache is ready.", 1, **facts)
+        if cache.blocks is None or cache.free_blocks is None:
+            return  # a stock engine tells its supervisor no more, and has metrics of its own
+        used = 1 - cache.free_blocks / cache.blocks
+        yield gauge("vllm:kv_cache_usage_perc", "The share of blocks held, from 0 to 1.", used)
+        yield gauge("vllm:num_requests_running", "Sequences in the batch.", state.running)
+        waiting = "Sequences queued, or being pulled."
+        yield gauge("vllm:num_requests_waiting", waiting, state.waiting)
+        yield from self._counters(_ENGINE_COUNTERS)
+        yield from self._counters(_TRANSFER_COUNTERS, transport=cache.transport)
 
-    def gauge(name: str, meaning: str, value: float, **labels: str) -> Metric:
-        return one(GaugeMetricFamily, name, meaning, value, **labels)
-
-    def counters(table: dict[str, tuple[str, str]], **labels: str) -> Iterator[Metric]:
+    def _counters(self, table: dict[str, tuple[str, str]], **labels: str) -> Iterator[Metric]:
+        counts = self._state.counters
         for name, (counter, meaning) in table.items():
-            yield one(CounterMetricFamily, name, meaning, state.counters[counter], **labels)
+            yield self._metric(CounterMetricFamily, name, meaning, counts[counter], **labels)
 
-    yield gauge("pdserve_pod_ready", "1 while /readyz is 200.", status.phase == "Ready")
-    yield from counters({"pdserve_engine_restarts": ("engine_restarts", "Engines replaced.")})
-    if cache is None:
-        return
-    facts = {"engine": status.engine, "dtype": cache.dtype, "transport": cache.transport}
-    yield gauge("pdserve_cache_info", "Present while the cache is ready.", 1, **facts)
-    if cache.blocks is None or cache.free_blocks is None:
-        return  # a stock engine tells its supervisor no more, and has metrics of its own
-    used = 1 - cache.free_blocks / cache.blocks
-    yield gauge("vllm:kv_cache_usage_perc", "The share of blocks held, from 0 to 1.", used)
-    yield gauge("vllm:num_requests_running", "Sequences in the batch.", state.running)
-    yield gauge("vllm:num_requests_waiting", "Sequences queued, or being pulled.", state.waiting)
-    yield from counters(_ENGINE_COUNTERS)
-    yield from counters(_TRANSFER_COUNTERS, transport=cache.transport)
+    def _metric(self, kind: _Kind, name: str, meaning: str, value: float, **labels: str) -> Metric:
+        family = kind(name, meaning, labels=["model_name", *labels])
+        family.add_metric([self._model, *labels.values()], value)
+        return family

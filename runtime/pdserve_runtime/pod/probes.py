@@ -10,7 +10,7 @@ from pdserve_runtime.web.errors import HttpError
 def probe_routes(state: PodState) -> list[web.RouteDef]:
     async def readyz(request: web.Request) -> web.Response:
         # Only a starting pod holds the probe open. The kubelet should learn of a failure at once.
-        hold = _seconds(request, "hold", READY_HOLD_SECONDS, READY_HOLD_SECONDS)
+        hold = _seconds(request, "hold", READY_HOLD_SECONDS)
         await state.wait(lambda: state.phase != "Starting", hold)
         return await health(request)
 
@@ -24,7 +24,7 @@ def probe_routes(state: PodState) -> list[web.RouteDef]:
         return web.Response(text="alive\n")
 
     async def status(request: web.Request) -> web.Response:
-        wait = _seconds(request, "wait", MAX_STATUS_WAIT_SECONDS, MAX_STATUS_WAIT_SECONDS)
+        wait = _seconds(request, "wait", MAX_STATUS_WAIT_SECONDS)
         await state.wait(lambda: state.version != request.query.get("after"), wait)
         return web.json_response(text=state.status().model_dump_json())
 
@@ -36,9 +36,9 @@ def probe_routes(state: PodState) -> list[web.RouteDef]:
     ]
 
 
-def _seconds(request: web.Request, name: str, default: float, most: float) -> float:
+def _seconds(request: web.Request, name: str, most: float) -> float:
     try:
-        seconds = float(request.query.get(name, default))
+        seconds = float(request.query.get(name, most))
     except ValueError:
         seconds = -1
     if not seconds >= 0:

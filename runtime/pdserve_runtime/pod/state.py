@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import secrets
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,21 +10,14 @@ from typing import NoReturn, Protocol
 
 from aiohttp import web
 
-from pdserve_runtime.contract import (
-    ENGINES,
-    CacheStatus,
-    Counters,
-    Failure,
-    Phase,
-    PodConfig,
-    PodStatus,
-)
+from pdserve_runtime.contract import CacheStatus, Counters, Failure, Phase, PodConfig, PodStatus
+from pdserve_runtime.contract.engines import ENGINES
 from pdserve_runtime.errors import FatalError
 
 log = logging.getLogger(__name__)
 
 
-class PodState(ABC):
+class PodState:
     def __init__(self, config: PodConfig, stages: dict[str, str]) -> None:
         self._config, self.abilities = config, ENGINES[config.engine]
         self.counters: Counter[str] = Counter()
@@ -37,6 +29,7 @@ class PodState(ABC):
         self._stages = stages  # what each part that is not ready is waiting for
         self._was_ready = self._stopping = self._failed = False
         self._cause: Failure | None = None
+        self._cache: CacheStatus | None = None
         self._boot = secrets.token_hex(4)
         self._changes = 0
         self._changed = asyncio.Event()
@@ -123,8 +116,8 @@ class PodState(ABC):
             counters=Counters(**self.counters),
         )
 
-    @abstractmethod
-    def _cache_status(self) -> CacheStatus | None: ...
+    def _cache_status(self) -> CacheStatus | None:
+        return self._cache
 
     def _work_ended(self) -> None:
         if self.draining and self.idle:

@@ -27,8 +27,6 @@ def frame(message: TaggedMessage) -> bytes:
 
 
 class FrameReader(Generic[Incoming]):
-    """Cuts a byte stream into messages."""
-
     def __init__(self, incoming: Any) -> None:
         self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
         self._buffer = bytearray()

@@ -4,7 +4,6 @@ import ctypes
 import os
 import signal
 from pathlib import Path
-from typing import NamedTuple
 
 from pdserve_runtime.contract import CPU_REQUEST_ENV
 
@@ -14,12 +13,6 @@ _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _libc = ctypes.CDLL(None)
-
-
-class ProcessStat(NamedTuple):
-    state: str  # of the main thread
-    cpu_ticks: int  # of all threads
-    start_ticks: int
 
 
 def machine_memory() -> int:
@@ -46,12 +39,13 @@ def usable_cores(cgroup: Path = CGROUP) -> int:
     return max(1, min(cores, len(os.sched_getaffinity(0))))
 
 
-def process_stat(pid: int) -> ProcessStat | None:
+def process_stat(pid: int) -> tuple[str, int, int] | None:
+    """A process's state letter, the CPU ticks of all its threads, and the tick of its start."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
         return None
-    return ProcessStat(fields[0].decode(), int(fields[11]) + int(fields[12]), int(fields[19]))
+    return fields[0].decode(), int(fields[11]) + int(fields[12]), int(fields[19])
 
 
 def _words(path: Path) -> list[str]:

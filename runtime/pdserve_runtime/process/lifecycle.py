@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from pdserve_runtime.contract import CONFIG_ENV, Failure, PodConfig
 from pdserve_runtime.errors import FatalError
+from pdserve_runtime.process import logs
 
 Config = TypeVar("Config", bound=BaseModel)
 
@@ -52,7 +53,8 @@ def cancel_on_signals(first: Callable[[], None] = lambda: None) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop)
 
 
-def run_and_exit(work: Callable[[], Awaitable[None]]) -> None:
+def run_and_exit(process: str, work: Callable[[], Awaitable[None]]) -> None:
+    logs.configure(process)
     uvloop.run(_run_and_exit(work))
 
 

@@ -1,26 +1,12 @@
 """Reports a long job's progress rarely, since each report becomes a write to the API server."""
 
-import math
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_EVERY_SECONDS = 3
+REPORT_SECONDS = 3
 
 OnProgress = Callable[[str], object]
-
-
-def throttled(report: OnProgress) -> OnProgress:
-    last = -math.inf
-
-    def sometimes(words: str) -> None:
-        nonlocal last
-        if time.monotonic() - last >= _EVERY_SECONDS:
-            last = time.monotonic()
-            report(words)
-
-    return sometimes
 
 
 @contextmanager
@@ -30,7 +16,7 @@ def watched(describe: Callable[[], str], report: OnProgress) -> Iterator[None]:
 
     def watch() -> None:
         told = ""
-        while not ended.wait(_EVERY_SECONDS):
+        while not ended.wait(REPORT_SECONDS):
             if (words := describe()) != told:
                 report(words)
                 told = words

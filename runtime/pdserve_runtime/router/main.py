@@ -39,7 +39,7 @@ def client_routes(relay: Relay) -> list[web.RouteDef]:
         web.get("/livez", livez),
         web.get("/readyz", readyz),
         web.get("/health", readyz),
-        models_route(relay.pods.names.offered),
+        models_route(relay.pods.names),
         *(web.post(path, relay.complete) for path in COMPLETION_ROUTES),
     ]
 

@@ -38,7 +38,7 @@ class RouterMetrics:
             registry=registry,
             buckets=BUCKETS,
         )
-        self.route = metrics_route(registry, self._read)
+        self.route = metrics_route(registry, self)
 
     def install(self, app: web.Application) -> None:
         @web.middleware
@@ -58,7 +58,7 @@ class RouterMetrics:
         app.middlewares.insert(0, count)  # `count` must run outside `trace`, which sets STATUS
         app.on_response_prepare.append(time_stream)
 
-    def _read(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator[Metric]:
         for name, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"pdserve_router_{name}", meaning, self._relay.counters[name])
         roles = [pod.role for pod in self._relay.pods.serving()]

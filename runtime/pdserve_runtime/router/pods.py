@@ -17,7 +17,7 @@ from pdserve_runtime.web.service import unknown_model
 _POLL_SECONDS = 5
 _SILENCE_SECONDS = 10  # a pod that is silent for this long is dead: a lost node sends no reset
 _RETRY_SECONDS = 0.2
-_FORGET_SECONDS = 60  # after this long, a name with no pods is taken to have been rolled away
+FORGET_SECONDS = 60  # after this long, a name with no pods is taken to have been rolled away
 GAP_SECONDS = 1  # requests wait this long for a decode pod before the router turns unready
 
 log = logging.getLogger(__name__)
@@ -62,9 +62,6 @@ class Pod:
         assert self.status is not None and self.status.cache is not None
         return Identity(self.status.engine, self.status.revision, self.status.cache.fingerprint)
 
-    def can_resume(self, fingerprint: str) -> bool:
-        return self.abilities.resumes_streams and self.identity.fingerprint == fingerprint
-
     @contextmanager
     def busy(self) -> Iterator[None]:
         self.in_flight += 1
@@ -92,10 +89,8 @@ class Pod:
     def heard(self, status: PodStatus, deployment: str) -> None:
         if status.cache and status.cache.incarnation != self.incarnation:
             self.give_up("another pod has its address")
-            self.incarnation, self.push_address = (
-                status.cache.incarnation,
-                status.cache.push_address,
-            )
+            self.incarnation = status.cache.incarnation
+            self.push_address = status.cache.push_address
         self.served_name = status.served_name if status.deployment == deployment else ""
         self.abilities = status.abilities
         if reason := _why_unusable(status, deployment):
@@ -127,28 +122,6 @@ def able_decodes(pods: list[Pod]) -> list[Pod]:
     return paired or [pod for pod in decodes if pod.abilities.decodes_alone]
 
 
-class ServedNames:
-    """The model names that the pods serve. A name outlasts its pods, since they may come back."""
-
-    def __init__(self) -> None:
-        self._last_seen: dict[str, float] = {}
-        self._serving: set[str] = set()
-
-    def update(self, listed: list[Pod], now: float) -> None:
-        self._serving = {pod.served_name for pod in listed if pod.serving}
-        # A name is forgotten only while another is listed, so an outage of any length keeps it.
-        if names := {pod.served_name for pod in listed if pod.served_name}:
-            recent = {n: t for n, t in self._last_seen.items() if now - t < _FORGET_SECONDS}
-            self._last_seen = recent | dict.fromkeys(names, now)
-
-    def offered(self) -> list[str]:
-        return sorted(self._serving or self._last_seen)
-
-    def check(self, name: object) -> None:
-        if self._last_seen and name not in (None, "", *self._last_seen):
-            raise unknown_model(name, self.offered())
-
-
 class Pods:
     def __init__(
         self, http: aiohttp.ClientSession, tasks: asyncio.TaskGroup, deployment: str
@@ -157,7 +130,7 @@ class Pods:
         self._followed: dict[str, Pod] = {}
         self._changed = asyncio.Event()
         self._can_decode = False
-        self.names = ServedNames()
+        self._names_seen: dict[str, float] = {}  # a name outlasts its pods, which may come back
         self.gap_ends = 0.0  # GAP_SECONDS after the last decode pod stopped serving
 
     @property
@@ -177,6 +150,13 @@ class Pods:
     def serving(self, name: object = None) -> list[Pod]:
         pods = self._followed.values()
         return [pod for pod in pods if pod.serving and name in (None, "", pod.served_name)]
+
+    def names(self) -> list[str]:
+        return sorted({pod.served_name for pod in self.serving()} or self._names_seen)
+
+    def check_name(self, name: object) -> None:
+        if self._names_seen and name not in (None, "", *self._names_seen):
+            raise unknown_model(name, self.names())
 
     async def changed(self, timeout: float) -> None:
         with suppress(TimeoutError):
@@ -215,9 +195,13 @@ class Pods:
             return PodStatus.model_validate_json(await response.read())
 
     def _announce(self) -> None:
+        now = time.monotonic()
         could, self._can_decode = self._can_decode, bool(able_decodes(self.serving()))
         if could and not self._can_decode:
-            self.gap_ends = time.monotonic() + GAP_SECONDS
-        self.names.update([pod for pod in self._followed.values() if pod.listed], time.monotonic())
+            self.gap_ends = now + GAP_SECONDS
+        # A name is forgotten only while another is listed, so an outage of any length keeps it.
+        if names := {pod.served_name for pod in self._followed.values() if pod.listed} - {""}:
+            recent = {n: t for n, t in self._names_seen.items() if now - t < FORGET_SECONDS}
+            self._names_seen = recent | dict.fromkeys(names, now)
         self._changed.set()
         self._changed = asyncio.Event()

@@ -32,7 +32,7 @@ class Relay:
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         body = json_body(request)
-        self.pods.names.check(body.get("model"))
+        self.pods.check_name(body.get("model"))
         for internal in _INTERNAL_FIELDS:
             body.pop(internal, None)
         routed = RoutedRequest(request, body, self.http)

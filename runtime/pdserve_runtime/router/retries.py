@@ -89,7 +89,8 @@ class Retries:
     def _allowed(self) -> list[Pod]:
         """The pods to choose from. A decode pod gets a second try only if there is no other."""
         if self._reply.begun:
-            pods = [pod for pod in self._pods.serving() if pod.can_resume(self._fingerprint)]
+            pods = [pod for pod in self._pods.serving() if pod.abilities.resumes_streams]
+            pods = [pod for pod in pods if pod.identity.fingerprint == self._fingerprint]
         else:
             pods = self._pods.serving(self._request.body.get("model"))
         untried, now = [pod for pod in pods if pod not in self._again_at], time.monotonic()

@@ -8,7 +8,7 @@ from pathlib import Path
 from pdserve_runtime.checkpoint.hub import fetch_files
 from pdserve_runtime.contract import PodConfig, StockSettings, is_hub_id
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.process import lifecycle, logs
+from pdserve_runtime.process import lifecycle
 
 
 async def fetch() -> None:
@@ -36,5 +36,4 @@ def _fetch_and_link(name: str, revision: str | None, link: Path) -> None:
 
 
 if __name__ == "__main__":
-    logs.configure("fetch")
-    lifecycle.run_and_exit(fetch)
+    lifecycle.run_and_exit("fetch", fetch)

@@ -72,5 +72,5 @@ def command_lines() -> Iterator[tuple[Process, list[str]]]:
 
 
 def _process(pid: int) -> Process | None:
-    stat = process_stat(pid)
-    return Process(pid, stat.start_ticks) if stat and stat.state not in "ZX" else None
+    state, _, start_ticks = process_stat(pid) or ("X", 0, 0)
+    return None if state in ("Z", "X") else Process(pid, start_ticks)

@@ -36,15 +36,15 @@ class EngineRun(ABC):
         with ungrouped():
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._state.enforce_startup_deadline())
-                tasks.create_task(self._read_checkpoint())
+                tasks.create_task(asyncio.to_thread(self._read_checkpoint))
                 tasks.create_task(self._ask_health(http, f"{api}/health"))
                 while True:
                     self._look()
                     await asyncio.sleep(LOOK_SECONDS)
 
     @abstractmethod
-    def _describe_cache(self) -> CacheStatus:
-        """Reads the checkpoint, on a thread of its own."""
+    def _read_checkpoint(self) -> None:
+        """Sets `_cache`. It runs on a thread of its own, since a disk may be slow."""
 
     @abstractmethod
     def _why_no_cache(self) -> str | None: ...
@@ -78,6 +78,3 @@ class EngineRun(ABC):
                 meaning = self._health_meanings.get(code, "it is not healthy")
                 self._unhealthy = None if code == 200 else f"{meaning} (/health answers {code})"
             await asyncio.sleep(_HEALTH_EVERY_SECONDS)
-
-    async def _read_checkpoint(self) -> None:
-        self._cache = await asyncio.to_thread(self._describe_cache)

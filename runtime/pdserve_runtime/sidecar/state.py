@@ -16,7 +16,6 @@ class SidecarState(PodState):
         super().__init__(config, {title: _NO_PROCESS})
         self.title = title  # the engine's name in stages and errors
         self.incarnation = ""
-        self._cache: CacheStatus | None = None
 
     def run_began(self) -> None:
         self.counters["engine_restarts"] += bool(self.incarnation)
@@ -40,6 +39,3 @@ class SidecarState(PodState):
     def run_ended(self) -> None:
         self.alive = True
         self.observed({self.title: _NO_PROCESS}, None)
-
-    def _cache_status(self) -> CacheStatus | None:
-        return self._cache

@@ -1,17 +1,15 @@
 """Picks the pod's engine, and serves its routes, probes and metrics."""
 
 from contextlib import AsyncExitStack
-from functools import partial
 
 from prometheus_client import CollectorRegistry
 
 from pdserve_runtime.contract import ENGINES, PodConfig
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.pod.drain import drain_on_sigterm
-from pdserve_runtime.pod.metrics import read_metrics
+from pdserve_runtime.pod.metrics import PodMetrics
 from pdserve_runtime.pod.probes import probe_routes
 from pdserve_runtime.pod.state import PodEngine
-from pdserve_runtime.process import logs
 from pdserve_runtime.process.lifecycle import read_config, run_and_exit
 from pdserve_runtime.web.metrics import metrics_route, new_registry
 from pdserve_runtime.web.service import listen
@@ -38,7 +36,7 @@ async def supervise() -> None:
     config = read_config(PodConfig)
     registry = new_registry()
     engine = engine_of(config, registry)
-    metrics = metrics_route(registry, partial(read_metrics, engine.state))
+    metrics = metrics_route(registry, PodMetrics(engine.state, config.model.served_name))
     routes = [*probe_routes(engine.state), metrics, *engine.routes()]
     drain_on_sigterm(engine.state, config.drain_timeout_seconds)
     async with AsyncExitStack() as stack:
@@ -54,5 +52,4 @@ async def supervise() -> None:
 
 
 def main() -> None:
-    logs.configure("supervisor")
-    run_and_exit(supervise)
+    run_and_exit("supervisor", supervise)

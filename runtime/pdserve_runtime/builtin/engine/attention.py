@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import paddle
-from numpy.typing import NDArray
 from paddle import Tensor, _C_ops
 
 from pdserve_runtime.builtin.engine.kv import LayerCache
@@ -26,11 +25,11 @@ class Attention:
         self._head_dim = model.head_dim
         self._width = model.num_attention_heads * model.head_dim
         self._rotation = Rotation(plan.positions, model, dtype)
-        self._written = _index(plan.written)
+        self._written = to_device(plan.written.ravel())
         self._groups = [_GroupOnDevice(group, model) for group in plan.groups]
         order = np.concatenate([t.queries.ravel() for group in plan.groups for t in group.tiles])
         in_order = bool((np.diff(order) == 1).all())
-        self._restore = None if in_order else _index(np.argsort(order))
+        self._restore = None if in_order else to_device(np.argsort(order))
 
     def __call__(self, cache: LayerCache, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Queries, keys and values each have one row for each token and head."""
@@ -61,7 +60,7 @@ class Attention:
 class _GroupOnDevice:
     def __init__(self, group: Group, model: Architecture) -> None:
         runs, kv_heads, keys = group.keys.shape
-        self.rows = _index(group.keys)
+        self.rows = to_device(group.keys.ravel())
         self.shape = [runs * kv_heads, keys, model.head_dim]
         self.tiles = [_TileOnDevice(tile, model) for tile in group.tiles]
 
@@ -69,7 +68,7 @@ class _GroupOnDevice:
 class _TileOnDevice:
     def __init__(self, tile: Tile, model: Architecture) -> None:
         runs, _, keys = tile.hidden.shape
-        self.rows = _index(tile.queries)
+        self.rows = to_device(tile.queries.ravel())
         self._count = tile.queries.size
         # Heads that share keys are stacked, so that one matmul serves them all.
         self.shape = [runs * model.num_key_value_heads, -1, model.head_dim]
@@ -89,7 +88,3 @@ class _TileOnDevice:
             masked = _C_ops.add_(_C_ops.reshape_(scores, [-1, *self._mask.shape]), self._mask)
             scores = _C_ops.reshape_(masked, self._stacked)
         return _C_ops.softmax_(scores, -1)
-
-
-def _index(rows: NDArray[np.int64]) -> Tensor:
-    return to_device(rows.ravel())

@@ -3,6 +3,7 @@
 They call `_C_ops`, because at one token a step the public wrappers cost as much as the kernels.
 """
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -12,7 +13,7 @@ from paddle import Tensor, _C_ops
 from pdserve_runtime.builtin.engine.linear import Linear
 from pdserve_runtime.builtin.engine.tensors import cast, to_device
 from pdserve_runtime.checkpoint.model import WEIGHT_DTYPES, Model
-from pdserve_runtime.process.progress import OnProgress, throttled
+from pdserve_runtime.process.progress import REPORT_SECONDS, OnProgress
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 Weights = Mapping[str, Tensor]
@@ -23,7 +24,7 @@ class StoredWeights(Mapping[str, Tensor]):
 
     def __init__(self, model: Model, dtype: paddle.dtype, report: OnProgress | None = None) -> None:
         self._stored, self._dtype = model.weights, dtype
-        self._report = report and throttled(report)
+        self._report, self._report_due = report, 0.0
         self._unread = {name: stored.nbytes for name, stored in model.weights.items()}
         self._total = sum(self._unread.values())
 
@@ -36,7 +37,8 @@ class StoredWeights(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         stored = self._stored[name]
         data = np.fromfile(stored.file, np.uint8, stored.nbytes, offset=stored.offset)
-        if self._unread.pop(name, 0) and self._report:
+        if self._unread.pop(name, 0) and self._report and time.monotonic() >= self._report_due:
+            self._report_due = time.monotonic() + REPORT_SECONDS
             self._report(f"{1 - sum(self._unread.values()) / self._total:.0%}")
         values = to_device(data).view(WEIGHT_DTYPES[stored.dtype])
         return cast(values.reshape(stored.shape), self._dtype)

@@ -12,18 +12,9 @@ from pdserve_runtime.builtin.engine.runner import Result, Runner
 from pdserve_runtime.builtin.engine.scheduler import Limits, Scheduler
 from pdserve_runtime.builtin.engine.sequence import Sequence
 from pdserve_runtime.builtin.launch import Ping
+from pdserve_runtime.cache import messages as owner
 from pdserve_runtime.cache.attach import Attachment
 from pdserve_runtime.cache.layout import blocks_for
-from pdserve_runtime.cache.messages import (
-    DeclineLease,
-    FromOwner,
-    GrantLease,
-    LeaseEnded,
-    LeaseGranted,
-    PullEnded,
-    ReleaseLease,
-    ToOwner,
-)
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.process import logs
 from pdserve_runtime.process.channel import Channel
@@ -75,21 +66,21 @@ class Engine:
             case Abort():
                 self._scheduler.abort(order.id)
                 if order.id in self._leases:
-                    self._tell_owner(ReleaseLease(order.id))
-            case DeclineLease():
+                    self._tell_owner(owner.ReleaseLease(order.id))
+            case owner.DeclineLease():
                 self._tell_owner(order)
             case Ping():
                 self._supervisor.send(order)
 
-    def _on_owner(self, event: FromOwner) -> None:
+    def _on_owner(self, event: owner.FromOwner) -> None:
         match event:
-            case LeaseGranted():
+            case owner.LeaseGranted():
                 self._outputs.append(Output(event.id, finish="length", ticket=event.ticket))
                 self._counted["leases_granted"] += 1
-            case LeaseEnded():
+            case owner.LeaseEnded():
                 self._pool.release(self._leases.pop(event.id))
                 self._counted["leases_expired"] += event.expired
-            case PullEnded():
+            case owner.PullEnded():
                 sequence = self._scheduler.pulling[event.id]
                 if event.error and not sequence.abandoned:
                     trace = logs.fields(request_id=sequence.trace)
@@ -128,7 +119,7 @@ class Engine:
             if blocks:
                 self._pool.retain(blocks)
                 self._leases[sequence.id] = blocks
-                self._tell_owner(GrantLease(sequence.id, blocks, sequence.prompt_digest()))
+                self._tell_owner(owner.GrantLease(sequence.id, blocks, sequence.prompt_digest()))
             else:
                 self._outputs.append(Output(sequence.id, finish="length"))
             self._scheduler.retire(sequence)
@@ -152,13 +143,13 @@ class Engine:
         self._outputs, self._pull_seconds = [], []
         self._counted.clear()
 
-    def _hear_owner(self) -> list[FromOwner]:
+    def _hear_owner(self) -> list[owner.FromOwner]:
         try:
             return self._cache.owner.drain()
         except ConnectionError as error:
             raise _owner_died(error) from error
 
-    def _tell_owner(self, order: ToOwner) -> None:
+    def _tell_owner(self, order: owner.ToOwner) -> None:
         # The owner reads and writes blocks outside Paddle's stream, so that must finish first.
         if self._cache.manifest.device == "gpu":
             paddle.device.synchronize()

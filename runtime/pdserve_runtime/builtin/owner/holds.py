@@ -11,19 +11,9 @@ import numpy as np
 from pdserve_runtime.builtin.transfer.peer import PullError
 from pdserve_runtime.builtin.transfer.pull import Puller
 from pdserve_runtime.builtin.transfer.source import Source
+from pdserve_runtime.cache import messages
 from pdserve_runtime.cache.arena import Blocks
 from pdserve_runtime.cache.layout import Layout
-from pdserve_runtime.cache.messages import (
-    CancelPull,
-    DeclineLease,
-    GrantLease,
-    LeaseEnded,
-    LeaseGranted,
-    PullEnded,
-    ReleaseLease,
-    StartPull,
-    ToOwner,
-)
 from pdserve_runtime.process.channel import AsyncChannel, ChannelClosedError
 
 log = logging.getLogger(__name__)
@@ -31,7 +21,7 @@ log = logging.getLogger(__name__)
 
 class Holds:
     def __init__(
-        self, engine: AsyncChannel[ToOwner], layout: Layout, source: Source, puller: Puller
+        self, engine: AsyncChannel[messages.ToOwner], layout: Layout, source: Source, puller: Puller
     ) -> None:
         self._engine, self._layout, self._source, self._puller = engine, layout, source, puller
         self._leases: dict[int, str] = {}
@@ -51,24 +41,24 @@ class Holds:
                 for cancel in self._cancels.values():
                     cancel.set()
 
-    def _obey(self, message: ToOwner, pulls: asyncio.TaskGroup) -> None:
+    def _obey(self, message: messages.ToOwner, pulls: asyncio.TaskGroup) -> None:
         match message:
-            case GrantLease() if message.id not in self._leases:
+            case messages.GrantLease() if message.id not in self._leases:
                 blocks = self._checked(message.blocks)
                 ticket = self._source.grant(blocks, message.prompt_digest, self._on_end(message.id))
                 self._leases[message.id] = ticket.lease
-                self._engine.send(LeaseGranted(message.id, ticket))
-            case ReleaseLease():
+                self._engine.send(messages.LeaseGranted(message.id, ticket))
+            case messages.ReleaseLease():
                 if message.id in self._leases:
                     self._source.leases.end(self._leases[message.id])
-            case StartPull() if message.id not in self._cancels:
+            case messages.StartPull() if message.id not in self._cancels:
                 blocks = self._checked(message.blocks)
                 self._cancels[message.id] = threading.Event()
                 pulls.create_task(self._pull(message, blocks))
-            case CancelPull():
+            case messages.CancelPull():
                 if message.id in self._cancels:
                     self._cancels[message.id].set()
-            case DeclineLease():
+            case messages.DeclineLease():
                 self._puller.decline(message.ticket)
             case _:
                 raise ChannelClosedError(f"unexpected {type(message).__name__}")
@@ -81,12 +71,12 @@ class Holds:
     def _on_end(self, lease_id: int) -> Callable[[bool], object]:
         def ended(expired: bool) -> None:
             del self._leases[lease_id]
-            self._engine.send(LeaseEnded(lease_id, expired))
+            self._engine.send(messages.LeaseEnded(lease_id, expired))
 
         loop = asyncio.get_running_loop()  # a lease may end on the transfer thread
         return lambda expired: loop.call_soon_threadsafe(ended, expired)
 
-    async def _pull(self, order: StartPull, blocks: Blocks) -> None:
+    async def _pull(self, order: messages.StartPull, blocks: Blocks) -> None:
         failure, began = None, time.monotonic()
         try:
             cancel = self._cancels[order.id]
@@ -94,4 +84,4 @@ class Holds:
         except PullError as error:
             failure = str(error)
         del self._cancels[order.id]
-        self._engine.send(PullEnded(order.id, failure, time.monotonic() - began))
+        self._engine.send(messages.PullEnded(order.id, failure, time.monotonic() - began))

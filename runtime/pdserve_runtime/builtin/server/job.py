@@ -1,6 +1,5 @@
 """A request in the engine's terms: token ids and sampling rules, checked against the model."""
 
-import hashlib
 import secrets
 import time
 import uuid
@@ -12,6 +11,7 @@ from pdserve_runtime.builtin.engine.messages import Sampling
 from pdserve_runtime.builtin.server.handoff import Handoff
 from pdserve_runtime.builtin.server.requests import MAX_CHOICES, ChatRequest, CompletionRequest
 from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
+from pdserve_runtime.checkpoint.sampling import digest
 from pdserve_runtime.web import resume
 from pdserve_runtime.web.errors import HttpError
 from pdserve_runtime.web.resume import Origin, Sent
@@ -57,7 +57,7 @@ def make_job(request: AnyRequest, handoff: Handoff, served: Served, model: str) 
         id=f"{'chatcmpl' if isinstance(request, ChatRequest) else 'cmpl'}-{uuid.uuid4().hex}",
         created=int(time.time()),
         model=model,
-        prompts_digest=hashlib.sha256(msgspec.json.encode(prompts)).hexdigest()[:32],
+        prompts_digest=digest([msgspec.json.encode(prompts)]),
         seeds=[one.seed for one in rules],
     )
     return Job(

@@ -43,7 +43,7 @@ class ModelTokenizer:
             for name, value in settings.items()
             if name.endswith("_token") and isinstance(value, str | dict)
         }
-        self._template = _load_template(folder, settings)
+        self.chat_template = _load_template(folder, settings)
         self.end_tokens = self._find_end_tokens(folder)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -72,18 +72,14 @@ class ModelTokenizer:
             return bytes.fromhex(piece[3:5])
         return piece.replace("\u2581", " ").encode()
 
-    @property
-    def has_chat_template(self) -> bool:
-        return self._template is not None
-
     def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        if self._template is None:
+        if self.chat_template is None:
             raise HttpError(400, "this model has no chat template; use /v1/completions")
         text = io.StringIO()
         try:
             # Render in pieces, since a template may repeat a client's variable without bound.
             given = variables | self._named_tokens | {"messages": messages}
-            for piece in self._template.generate(given):
+            for piece in self.chat_template.generate(given):
                 if text.tell() + text.write(piece) > MAX_BODY_BYTES:
                     raise ValueError(f"the prompt would have over {MAX_BODY_BYTES} characters")
         except Exception as error:  # a template can fail in any way that Python can

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Generic
 
@@ -18,20 +18,21 @@ from pdserve_runtime.process.host import process_stat
 _EXIT_SECONDS = 5
 _KILL_SECONDS = 120  # freeing a GPU's memory can take long
 
-_LOOKS = 10  # the watchdog counts looks and not time, so a pause of the whole pod kills no child
+_LOOKS = 10  # looks are counted and not timed, so that a pause of the whole pod kills no child
 _IDLE_TICKS = 1  # the CPU time that a stuck process's other threads may use between two looks
+_RUNNING = ("R", 0, 0)  # a process whose state cannot be read gets the benefit of the doubt
 
 
 class Child(Generic[Incoming]):
     def __init__(
         self, process: asyncio.subprocess.Process, channel: AsyncChannel[Incoming], options: Options
     ) -> None:
-        self.process, self.channel = process, channel
+        self.process, self.channel, self._options = process, channel, options
         self._ending = ""
-        self._watchdog = Watchdog(process.pid, lambda: channel.send(Ping()), options)
+        self._answered = self._started = False
 
     async def kill_if_frozen(self) -> None:
-        self._ending = f"{await self._watchdog.verdict()}, and was killed"
+        self._ending = f"{await self._until_frozen()}, and was killed"
         with suppress(ProcessLookupError):
             self.process.kill()
         self.channel.abort()  # a process that is stuck in the kernel outlives even SIGKILL
@@ -46,7 +47,7 @@ class Child(Generic[Incoming]):
                 if isinstance(message, Crash):
                     self._ending = f"raised {message.message}"
                 elif isinstance(message, Ping):
-                    self._watchdog.answered()
+                    self._answered = self._started = True
                 else:
                     yield message
 
@@ -66,9 +67,29 @@ class Child(Generic[Incoming]):
             return self._ending
         if code == -signal.SIGKILL:
             return "was killed by SIGKILL, as happens when memory runs out"
-        return (
-            f"was killed by {signal.strsignal(-code)}" if code < 0 else f"exited with code {code}"
-        )
+        if code < 0:
+            return f"was killed by {signal.strsignal(-code)}"
+        return f"exited with code {code}"
+
+    async def _until_frozen(self) -> str:
+        """Pings the child and watches its CPU time. Returns the reason to kill it."""
+        pause = self._options.frozen_seconds / _LOOKS
+        still = silent = ticks_before = 0
+        self.channel.send(Ping())
+        while still < _LOOKS:
+            await asyncio.sleep(pause)
+            state, ticks, _ = process_stat(self.process.pid) or _RUNNING
+            # A child that is starting may wait for a disk or a peer, and has another deadline.
+            waiting = self._started and state != "R" and ticks - ticks_before <= _IDLE_TICKS
+            still = still + 1 if state == "T" or waiting else 0
+            silent += self._started
+            ticks_before = ticks
+            if self._answered:
+                self._answered, still, silent = False, 0, 0
+                self.channel.send(Ping())
+            if silent * pause > self._options.step_seconds:
+                return f"computed for {self._options.step_seconds:g} s with no answer"
+        return f"was frozen for {self._options.frozen_seconds:g} s"
 
 
 @asynccontextmanager
@@ -98,32 +119,3 @@ async def start_child(module: str, launch: Launch, incoming: Any) -> AsyncIterat
             raise
         finally:
             child.channel.close()
-
-
-class Watchdog:
-    def __init__(self, pid: int, ping: Callable[[], None], options: Options) -> None:
-        self._pid, self._ping, self._options = pid, ping, options
-        self._answered = self._started = False
-
-    def answered(self) -> None:
-        self._answered = self._started = True
-
-    async def verdict(self) -> str:
-        """Returns only if the child must be killed, and says why."""
-        pause = self._options.frozen_seconds / _LOOKS
-        still = silent = ticks_before = 0
-        self._ping()
-        while still < _LOOKS:
-            await asyncio.sleep(pause)
-            state, ticks, _ = process_stat(self._pid) or ("R", 0, 0)  # unreadable counts as running
-            # A child that is starting may wait for a disk or a peer, and has another deadline.
-            waiting = self._started and state != "R" and ticks - ticks_before <= _IDLE_TICKS
-            still = still + 1 if state == "T" or waiting else 0
-            silent += self._started
-            ticks_before = ticks
-            if self._answered:
-                self._answered, still, silent = False, 0, 0
-                self._ping()
-            if silent * pause > self._options.step_seconds:
-                return f"computed for {self._options.step_seconds:g} s with no answer"
-        return f"was frozen for {self._options.frozen_seconds:g} s"

@@ -8,8 +8,7 @@ from pdserve_runtime.pod.state import PodState
 class BuiltinState(PodState):
     def __init__(self, config: PodConfig) -> None:
         super().__init__(config, {"supervisor": "fetching the model"})
-        self._free_blocks = self._leased_blocks = 0
-        self._manifest: Manifest | None = None
+        self._blocks = self._free_blocks = self._leased_blocks = 0
 
     @property
     def idle(self) -> bool:
@@ -36,23 +35,9 @@ class BuiltinState(PodState):
         self._announce()
 
     def cache_ready(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        self._free_blocks = manifest.layout.usable_blocks
-        self.set_stage("owner", None)
-
-    def engine_died(self) -> None:
-        self.counters["engine_restarts"] += 1
-        # The owner has revoked every lease, and the next engine starts with an empty pool.
-        free = self._manifest.layout.usable_blocks if self._manifest else 0
-        self.blocks_changed(free=free, leased=0)
-        self.running = self.waiting = 0
-        self.set_stage("engine", "restarting")
-
-    def _cache_status(self) -> CacheStatus | None:
-        if (manifest := self._manifest) is None:
-            return None
         layout = manifest.layout
-        return CacheStatus(
+        self._blocks = self._free_blocks = layout.usable_blocks
+        self._cache = CacheStatus(
             incarnation=manifest.incarnation,
             fingerprint=manifest.fingerprint,
             identity=manifest.identity,
@@ -61,7 +46,17 @@ class BuiltinState(PodState):
             bytes=layout.nbytes,
             block_size=layout.block_size,
             blocks=layout.usable_blocks,
-            free_blocks=self._free_blocks,
-            leased_blocks=self._leased_blocks,
             transport=manifest.transport,
         )
+        self.set_stage("owner", None)
+
+    def engine_died(self) -> None:
+        self.counters["engine_restarts"] += 1
+        # The owner has revoked every lease, and the next engine starts with an empty pool.
+        self.blocks_changed(free=self._blocks, leased=0)
+        self.running = self.waiting = 0
+        self.set_stage("engine", "restarting")
+
+    def _cache_status(self) -> CacheStatus | None:
+        usage = {"free_blocks": self._free_blocks, "leased_blocks": self._leased_blocks}
+        return self._cache and self._cache.model_copy(update=usage)

@@ -41,8 +41,6 @@ class Connection:
 
 
 class Peer(Connection):
-    """The requests and replies of one pull."""
-
     def __init__(
         self,
         context: Context,

@@ -30,9 +30,9 @@ class FastDeployRun(EngineRun):
         self._started = server.start_time  # read once, since the clock may be set later
         self._messagers: dict[int, Process] = {}  # by rank
 
-    def _describe_cache(self) -> CacheStatus:
+    def _read_checkpoint(self) -> None:
         identity = checkpoint.identity(self._config, self._settings)
-        return CacheStatus(
+        self._cache = CacheStatus(
             incarnation=self._state.incarnation,
             fingerprint=digest([json.dumps(identity).encode()]),
             identity=identity,

@@ -88,13 +88,11 @@ class NixlBackend:
         while not self._reader.has_ended(read):
             age = time.monotonic() - start
             if age > limit:
-                self._abort(
-                    FatalError(
-                        "TransferStuck",
-                        f"a NIXL read from {peer.ticket.host}:{peer.ticket.port} has not ended "
-                        f"after {limit:g} s and cannot be cancelled, so its blocks can never be "
-                        "reused; check that pod, and that UCX's ports are open between the two",
-                    )
+                message = (
+                    f"a NIXL read from {peer.ticket.host}:{peer.ticket.port} has not ended "
+                    f"after {limit:g} s and cannot be cancelled, so its blocks can never be "
+                    "reused; check that pod, and that UCX's ports are open between the two"
                 )
+                self._abort(FatalError("TransferStuck", message))
             renewal.tick()
             time.sleep(min(age * _PAUSE_SHARE, _LONGEST_PAUSE_SECONDS))
