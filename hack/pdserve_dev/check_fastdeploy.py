@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pdserve_cli.manifest import ManifestError, load_deployment
+from pdserve_cli.documents import ManifestError
+from pdserve_cli.manifest import load_deployment
 from pdserve_dev import commands
 from pdserve_dev.errors import ToolError, uninterrupted
 from pdserve_dev.progress import say, step, wait_for

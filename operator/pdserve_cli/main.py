@@ -197,7 +197,7 @@ def kubectl_plugin() -> None:
 
 @contextmanager
 def _problems_of(file: Path) -> Iterator[None]:
-    from pdserve_cli.manifest import ManifestError
+    from pdserve_cli.documents import ManifestError
     from pdserve_operator.render import TemplateError
     from pdserve_runtime.errors import FatalError
 

@@ -13,8 +13,6 @@ from pdserve_operator.objects import Object
 from pdserve_runtime.builtin.options import parse_options
 from pdserve_runtime.errors import FatalError
 
-__all__ = ["ManifestError", "load_deployment", "load_deployments"]
-
 
 def load_deployments(path: Path | str, name: str | None = None) -> list[PDDeployment]:
     """The file's PDDeployments, or only those called `name`. Other objects are ignored."""

@@ -5,10 +5,12 @@ Code anywhere else asks an engine's abilities, so a new engine needs no edit the
 
 import io
 import tokenize
+from typing import get_args
 
 import pytest
 
-from pdserve_runtime.contract import ENGINES
+from pdserve_operator.render.engines import ENGINE_PODS
+from pdserve_runtime.contract import ENGINES, EngineName
 from tests.unit.operator.builders import REPO
 
 TABLES = {
@@ -25,6 +27,10 @@ HELP_TEXTS = {
 }
 # The CLI checks the flags of an engine whose abilities say that it is embedded.
 EMBEDDED_FLAGS = "from pdserve_runtime.builtin.options import parse_options\n"
+
+
+def test_the_tables_list_the_same_engines():
+    assert set(get_args(EngineName)) == ENGINES.keys() == ENGINE_PODS.keys()
 
 
 def without_prose_strings(source):

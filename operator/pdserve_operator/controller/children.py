@@ -117,14 +117,7 @@ class Children:
         return result
 
     async def _write(self, desired: Object, live: Object | None) -> Object:
-        owner = {
-            "apiVersion": self._parent["apiVersion"],
-            "kind": self._parent["kind"],
-            "name": name_of(self._parent),
-            "uid": uid_of(self._parent),
-            "controller": True,
-            "blockOwnerDeletion": True,
-        }
+        owner = _reference(self._parent) | {"controller": True, "blockOwnerDeletion": True}
         metadata = desired["metadata"] | {"ownerReferences": [owner]}
         if live:
             metadata["uid"] = uid_of(live)  # the apply then fails if the name has a new holder
@@ -135,6 +128,11 @@ class Children:
             # No object has this version, so the apply can create one but never take one over.
             metadata["resourceVersion"] = "1"
         return await self._kube.apply(desired | {"metadata": metadata})
+
+
+def _reference(obj: Object) -> Object:
+    kind = {"apiVersion": obj["apiVersion"], "kind": obj["kind"]}
+    return kind | {"name": name_of(obj), "uid": uid_of(obj)}
 
 
 def _title(obj: Object) -> str:
@@ -168,13 +166,7 @@ async def record_event(
         "apiVersion": "v1",
         "kind": "Event",
         "metadata": {"generateName": f"{name}-", "namespace": namespace},
-        "involvedObject": {
-            "apiVersion": parent["apiVersion"],
-            "kind": parent["kind"],
-            "namespace": namespace,
-            "name": name,
-            "uid": uid_of(parent),
-        },
+        "involvedObject": _reference(parent) | {"namespace": namespace},
         "type": "Warning" if warning else "Normal",
         "reason": reason,
         "message": message,

@@ -17,14 +17,8 @@ from pdserve_operator.readiness.transfer_gate import (
     mismatch,
     pair_of,
 )
-from pdserve_runtime.contract import (
-    CANARY_OFFER_ROUTE,
-    CANARY_PULL_ROUTE,
-    CANARY_SECONDS,
-    HTTP_PORT,
-    CanaryOffer,
-    CanaryResult,
-)
+from pdserve_runtime import contract
+from pdserve_runtime.contract import CanaryOffer, CanaryResult
 
 _RETRY_SECONDS = 3
 
@@ -87,13 +81,15 @@ class Canaries:
 
     async def _move(self, prefill: FollowedPod, decode: FollowedPod) -> str | None:
         """Moves one canary, and returns the cause if that fails."""
-        url = url_of(prefill.pod, HTTP_PORT, CANARY_OFFER_ROUTE)
-        offer = await call(self._session, url, CanaryOffer, post="", takes=CANARY_SECONDS)
+        url = url_of(prefill.pod, contract.HTTP_PORT, contract.CANARY_OFFER_ROUTE)
+        offer = await call(self._session, url, CanaryOffer, post="", takes=contract.CANARY_SECONDS)
         if isinstance(offer, Unreachable):
             return f"the operator cannot ask for the offer: {offer.cause}"
-        url = url_of(decode.pod, HTTP_PORT, CANARY_PULL_ROUTE)
+        url = url_of(decode.pod, contract.HTTP_PORT, contract.CANARY_PULL_ROUTE)
         body = offer.model_dump_json()
-        result = await call(self._session, url, CanaryResult, post=body, takes=CANARY_SECONDS)
+        result = await call(
+            self._session, url, CanaryResult, post=body, takes=contract.CANARY_SECONDS
+        )
         if isinstance(result, Unreachable):
             return f"the operator cannot ask for the pull: {result.cause}"
         if (offer.incarnation, result.incarnation) != (prefill.cache_id[1], decode.cache_id[1]):

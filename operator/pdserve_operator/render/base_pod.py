@@ -4,19 +4,12 @@ from collections.abc import Sequence
 
 from pdserve_operator.api import Defaults, Spec
 from pdserve_operator.objects import Object
-from pdserve_runtime.contract import (
-    ADMIN_PORT,
-    CONFIG_ENV,
-    HTTP_PORT,
-    HTTP_PORT_NAME,
-    POD_IP_ENV,
-    READY_HOLD_SECONDS,
-    Listener,
-)
+from pdserve_runtime import contract
+from pdserve_runtime.contract import Listener
 
 SCRATCH = "/tmp"
 SMALL_REQUESTS = {"cpu": "50m", "memory": "128Mi"}  # the default for a router or a sidecar
-POD_IP = {"name": POD_IP_ENV, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+POD_IP = {"name": contract.POD_IP_ENV, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
 _REPORT_SECONDS = 30  # beyond a start's deadline, so that the pod can report the timeout itself
 _INT32_MAX = 2**31 - 1
 _STOP_SECONDS = 20  # beyond the drain, for the preStop hook before it and the exit after it
@@ -29,8 +22,8 @@ def literal(text: str) -> str:
 
 def our_ports() -> list[Object]:
     return [
-        {"name": HTTP_PORT_NAME, "containerPort": HTTP_PORT},
-        {"name": "admin", "containerPort": ADMIN_PORT},
+        {"name": contract.HTTP_PORT_NAME, "containerPort": contract.HTTP_PORT},
+        {"name": "admin", "containerPort": contract.ADMIN_PORT},
     ]
 
 
@@ -41,7 +34,7 @@ def liveness_probes(path: str, start_seconds: int) -> Object:
     not delay the readiness probe.
     """
     liveness = {
-        "httpGet": {"path": path, "port": HTTP_PORT},
+        "httpGet": {"path": path, "port": contract.HTTP_PORT},
         "periodSeconds": 5,
         "timeoutSeconds": 5,
         "failureThreshold": 6,
@@ -54,9 +47,9 @@ def liveness_probes(path: str, start_seconds: int) -> Object:
 
 def probes(start_seconds: int) -> Object:
     readiness = {
-        "httpGet": {"path": "/readyz", "port": HTTP_PORT},
+        "httpGet": {"path": "/readyz", "port": contract.HTTP_PORT},
         "periodSeconds": 1,
-        "timeoutSeconds": READY_HOLD_SECONDS + 1,
+        "timeoutSeconds": contract.READY_HOLD_SECONDS + 1,
         "failureThreshold": 1,
     }
     return {"readinessProbe": readiness} | liveness_probes("/livez", start_seconds)
@@ -71,7 +64,10 @@ def base_container(
         "image": image,
         "imagePullPolicy": defaults.image_pull_policy,
         "command": list(command),
-        "env": [{"name": CONFIG_ENV, "value": config_text}, {"name": "HOME", "value": SCRATCH}],
+        "env": [
+            {"name": contract.CONFIG_ENV, "value": config_text},
+            {"name": "HOME", "value": SCRATCH},
+        ],
         "volumeMounts": [{"name": "scratch", "mountPath": SCRATCH}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {

@@ -2,6 +2,7 @@
 
 from pdserve_operator.api import PDDeployment
 from pdserve_operator.api.names import DEPLOYMENT_LABEL, ROLE_LABEL, SERVICE_NAME_LENGTH, PodRole
+from pdserve_operator.kube.kinds import RESOURCES
 from pdserve_operator.objects import Object, digest
 
 
@@ -18,9 +19,8 @@ def role_labels(deployment: PDDeployment, role: PodRole) -> dict[str, str]:
     return {DEPLOYMENT_LABEL: deployment.metadata.name, ROLE_LABEL: role}
 
 
-def child_metadata(deployment: PDDeployment, name: str, labels: dict[str, str]) -> Object:
-    return {
-        "name": name,
-        "namespace": deployment.metadata.namespace,
-        "labels": labels | {"app.kubernetes.io/managed-by": "pdserve"},
-    }
+def child(deployment: PDDeployment, kind: str, name: str, labels: dict[str, str]) -> Object:
+    """The fields with which every child begins."""
+    labels = labels | {"app.kubernetes.io/managed-by": "pdserve"}
+    metadata = {"name": name, "namespace": deployment.metadata.namespace, "labels": labels}
+    return {"apiVersion": RESOURCES[kind][0], "kind": kind, "metadata": metadata}

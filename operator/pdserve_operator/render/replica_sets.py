@@ -7,7 +7,7 @@ from pdserve_operator.api.names import PodRole
 from pdserve_operator.fleet.sets import PodSet
 from pdserve_operator.objects import Object, digest
 from pdserve_operator.render import hashes
-from pdserve_operator.render.metadata import child_metadata, role_labels, role_name
+from pdserve_operator.render.metadata import child, role_labels, role_name
 from pdserve_operator.render.model_pod import model_pod
 from pdserve_operator.render.router import router_pod
 
@@ -37,18 +37,10 @@ def replica_set(
     labels |= selector
     pod_metadata = theirs.model_dump(exclude_defaults=True) | {"labels": theirs.labels | labels}
     template = {"metadata": pod_metadata, "spec": pod}
-    metadata = child_metadata(deployment, set_name(deployment, role, template_hash), labels)
-    metadata["annotations"] = _records(template, defaults.model_dump_json())
-    return {
-        "apiVersion": "apps/v1",
-        "kind": "ReplicaSet",
-        "metadata": metadata,
-        "spec": {
-            "replicas": spec.replicas(role),
-            "selector": {"matchLabels": selector},
-            "template": template,
-        },
-    }
+    header = child(deployment, "ReplicaSet", set_name(deployment, role, template_hash), labels)
+    header["metadata"]["annotations"] = _records(template, defaults.model_dump_json())
+    scale = {"replicas": spec.replicas(role), "selector": {"matchLabels": selector}}
+    return header | {"spec": scale | {"template": template}}
 
 
 def as_recorded(rendered: Object, live: PodSet) -> Object:

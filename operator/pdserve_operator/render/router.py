@@ -1,5 +1,7 @@
 """The router's pod, and its one right: to follow EndpointSlices in its namespace."""
 
+from functools import partial
+
 from pdserve_operator.api import Defaults, PDDeployment
 from pdserve_operator.api.names import ROUTER_CONTAINER
 from pdserve_operator.objects import Object
@@ -12,7 +14,7 @@ from pdserve_operator.render.base_pod import (
 )
 from pdserve_operator.render.config import router_config
 from pdserve_operator.render.merge import overlay_pod
-from pdserve_operator.render.metadata import child_metadata, role_labels, role_name
+from pdserve_operator.render.metadata import child, role_labels, role_name
 from pdserve_runtime.contract import API_KEY_ENV, ROUTER_COMMAND
 
 _RBAC = "rbac.authorization.k8s.io"
@@ -41,11 +43,7 @@ def router_pod(deployment: PDDeployment, defaults: Defaults) -> Object:
 
 def router_access(deployment: PDDeployment) -> list[Object]:
     name = role_name(deployment, "router")
-
-    def header(api_version: str, kind: str) -> Object:
-        metadata = child_metadata(deployment, name, role_labels(deployment, "router"))
-        return {"apiVersion": api_version, "kind": kind, "metadata": metadata}
-
+    header = partial(child, deployment, name=name, labels=role_labels(deployment, "router"))
     rule = {
         "apiGroups": ["discovery.k8s.io"],
         "resources": ["endpointslices"],
@@ -54,7 +52,7 @@ def router_access(deployment: PDDeployment) -> list[Object]:
     account = {"kind": "ServiceAccount", "name": name, "namespace": deployment.metadata.namespace}
     binding = {"roleRef": {"apiGroup": _RBAC, "kind": "Role", "name": name}, "subjects": [account]}
     return [
-        header("v1", "ServiceAccount"),
-        header(f"{_RBAC}/v1", "Role") | {"rules": [rule]},
-        header(f"{_RBAC}/v1", "RoleBinding") | binding,
+        header("ServiceAccount"),
+        header("Role") | {"rules": [rule]},
+        header("RoleBinding") | binding,
     ]

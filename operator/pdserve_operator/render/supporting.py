@@ -3,7 +3,7 @@
 from pdserve_operator.api import Defaults, PDDeployment
 from pdserve_operator.api.names import DEPLOYMENT_LABEL, MODEL_ROLES, ROLE_LABEL, PodRole
 from pdserve_operator.objects import Object
-from pdserve_operator.render.metadata import child_metadata, role_labels, role_name
+from pdserve_operator.render.metadata import child, role_labels, role_name
 from pdserve_runtime.contract import ADMIN_PORT, HTTP_PORT, HTTP_PORT_NAME
 
 
@@ -22,28 +22,21 @@ def services(deployment: PDDeployment) -> list[Object]:
 def _service(deployment: PDDeployment, name: str, role: PodRole, **fields: str) -> Object:
     labels = role_labels(deployment, role)
     port = {"name": HTTP_PORT_NAME, "port": HTTP_PORT, "targetPort": HTTP_PORT, "protocol": "TCP"}
-    return {
-        "apiVersion": "v1",
-        "kind": "Service",
-        "metadata": child_metadata(deployment, name, labels),
-        # publishNotReadyAddresses is set, so that an edit that would bypass the gates is undone.
-        "spec": {**fields, "selector": labels, "ports": [port], "publishNotReadyAddresses": False},
-    }
+    # publishNotReadyAddresses is set, so that an edit that would bypass the gates is undone.
+    spec = {**fields, "selector": labels, "ports": [port], "publishNotReadyAddresses": False}
+    return child(deployment, "Service", name, labels) | {"spec": spec}
 
 
 def disruption_budget(deployment: PDDeployment, role: PodRole, overdue: int) -> Object:
     """`overdue` pods may never turn Ready, so waiting for them could block a drain for ever."""
     labels = role_labels(deployment, role)
-    return {
-        "apiVersion": "policy/v1",
-        "kind": "PodDisruptionBudget",
-        "metadata": child_metadata(deployment, role_name(deployment, role), labels),
-        "spec": {
-            "selector": {"matchLabels": labels},
-            "maxUnavailable": 1 + overdue,
-            "unhealthyPodEvictionPolicy": "AlwaysAllow",
-        },
+    spec = {
+        "selector": {"matchLabels": labels},
+        "maxUnavailable": 1 + overdue,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }
+    name = role_name(deployment, role)
+    return child(deployment, "PodDisruptionBudget", name, labels) | {"spec": spec}
 
 
 def network_policies(deployment: PDDeployment, chart: Defaults) -> list[Object]:
@@ -60,14 +53,8 @@ def network_policies(deployment: PDDeployment, chart: Defaults) -> list[Object]:
     ]
     if settings.scrapers:  # a rule with no peer would admit everyone
         ingress.append(_admit(settings.scrapers, ADMIN_PORT, "metrics"))  # a stock engine's own
-    return [
-        {
-            "apiVersion": "networking.k8s.io/v1",
-            "kind": "NetworkPolicy",
-            "metadata": child_metadata(deployment, name, ours),
-            "spec": {"podSelector": model_pods, "policyTypes": ["Ingress"], "ingress": ingress},
-        }
-    ]
+    spec = {"podSelector": model_pods, "policyTypes": ["Ingress"], "ingress": ingress}
+    return [child(deployment, "NetworkPolicy", name, ours) | {"spec": spec}]
 
 
 def _admit(peers: list[Object], *ports: int | str) -> Object:

@@ -4,8 +4,9 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+from pdserve_cli.documents import ManifestError
 from pdserve_cli.main import app
-from pdserve_cli.manifest import ManifestError, load_deployment
+from pdserve_cli.manifest import load_deployment
 from pdserve_operator.render import pod_config
 from tests.unit.cli.saved_manifests import QUICKSTART, SAME_MEANING, TEXT
 from tests.unit.operator.api.invalid_specs import INVALID_NAMES, INVALID_SPECS

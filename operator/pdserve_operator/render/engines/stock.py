@@ -21,21 +21,15 @@ from pdserve_operator.render.base_pod import (
 from pdserve_operator.render.engines.base import EnginePods
 from pdserve_operator.render.merge import TemplateError, keep_probes
 from pdserve_operator.render.weights import add_weights, needs_hub
-from pdserve_runtime.contract import (
-    DRAIN_ROUTE,
-    FETCH_COMMAND,
-    HTTP_PORT,
-    SUPERVISOR_COMMAND,
-    PodConfig,
-    is_hub_id,
-)
+from pdserve_runtime import contract
+from pdserve_runtime.contract import PodConfig, is_hub_id
 
 _USER = 65532  # the user of our own images; a stock image names none, and would run as root
 _SHARED_MEMORY = {"name": "shm", "mountPath": "/dev/shm"}
 # The preStop hook calls over loopback. With an httpGet hook, any caller could drain the pod.
 _ASK_TO_DRAIN = (
-    f"import http.client as h; c = h.HTTPConnection('127.0.0.1', {HTTP_PORT});"
-    f" c.request('POST', '{DRAIN_ROUTE}'); c.getresponse()"
+    f"import http.client as h; c = h.HTTPConnection('127.0.0.1', {contract.HTTP_PORT});"
+    f" c.request('POST', '{contract.DRAIN_ROUTE}'); c.getresponse()"
 )
 
 
@@ -67,8 +61,8 @@ def _pod(launcher: _Launcher, spec: Spec, config: PodConfig, defaults: Defaults)
         container = base_container(name, defaults.router_image, command, launch.config, defaults)
         return container | {"resources": {"requests": SMALL_REQUESTS}}
 
-    fetch = helper(FETCH_CONTAINER, FETCH_COMMAND)
-    sidecar = helper(SUPERVISOR_CONTAINER, SUPERVISOR_COMMAND)
+    fetch = helper(FETCH_CONTAINER, contract.FETCH_COMMAND)
+    sidecar = helper(SUPERVISOR_CONTAINER, contract.SUPERVISOR_COMMAND)
     sidecar["env"].append(POD_IP)
     sidecar["volumeMounts"].append(_SHARED_MEMORY)
     sidecar |= {"restartPolicy": "Always", "ports": our_ports()}
