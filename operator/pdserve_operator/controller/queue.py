@@ -10,7 +10,7 @@ from pdserve_operator.objects import Key
 
 log = logging.getLogger(__name__)
 
-# Events are gathered for longer than a pod takes from gate to Ready, which a pass would slow down.
+# A pass waits this long, so that it does not compete with a pod on its way from gate to Ready.
 _GATHER_SECONDS = 0.2
 
 

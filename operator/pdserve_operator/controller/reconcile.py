@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from pdserve_operator import render
 from pdserve_operator.api import Defaults, PDDeployment, describe_errors
-from pdserve_operator.api.names import DEPLOYMENT_LABEL, KIND, SCALER_KIND
+from pdserve_operator.api.names import DEPLOYMENT_LABEL, KIND, MODEL_ROLES, SCALER_KIND
 from pdserve_operator.controller.children import Applied, Blocked, Children, record_event
 from pdserve_operator.controller.store import Store
 from pdserve_operator.fleet.diagnosis import Finding
@@ -27,7 +27,7 @@ from pdserve_operator.objects import (
 from pdserve_operator.readiness.keeper import GateKeeper
 from pdserve_operator.readiness.routers import unrouted_pods
 from pdserve_operator.rollout.intent import Intent, Target, View, intent_of, resizes_live_sets
-from pdserve_operator.rollout.steps import next_replicas
+from pdserve_operator.rollout.steps import can_be_deleted, next_replicas
 from pdserve_operator.status.conditions import build_status
 from pdserve_operator.status.scalers import scaler_status
 
@@ -60,7 +60,7 @@ class Reconciler:
         return list(self._applied)
 
     async def reconcile(self, key: Key, *, fresh: bool = False) -> bool:
-        """Returns False to be run again, if the deployment waits for what causes no event."""
+        """Returns False to ask for another pass: a router that learns of a pod causes no event."""
         view = view_of(self._store, key)
         # Gates come first, since running pods need them even if the spec is invalid.
         self._gates.follow(key, [pod for s in view.sets for pod in s.active] if view else [])
@@ -170,26 +170,28 @@ class Reconciler:
 async def _converge(
     children: Children, intent: Intent, sets: list[PodSet], replicas: dict[str, int]
 ) -> None:
-    """Shrinks sets before it grows any, so that the budgets hold after each write."""
     # A name conflict stops the list, or the router's account might be bound to a stranger's Role.
     supporting = [await children.apply(obj) for obj in intent.supporting]
     if all(obj["kind"] != "NetworkPolicy" for obj in supporting):
         await children.delete_all("NetworkPolicy")
     before = {pod_set.name: pod_set.replicas for pod_set in sets}
-    desired = {name_of(obj): obj for obj in intent.replica_sets}
-    old = {pod_set.name: pod_set for pod_set in sets if pod_set.name not in desired}
-    for name in desired.keys() - before.keys() if old else ():
-        # A new set starts empty, so that no old pod is given up for a template that is refused.
-        await children.apply(_with_replicas(desired[name], 0))
-
     live = {}
-    for name in sorted(replicas, key=lambda name: replicas[name] > before.get(name, 0)):
-        if name in desired:
-            live[name] = await children.apply(_with_replicas(desired[name], replicas[name]))
-        elif replicas[name] != before[name]:
-            await children.scale(old[name].replica_set, replicas[name])
-        elif not (replicas[name] or old[name].pods or is_terminating(old[name].replica_set)):
-            await children.delete(old[name].replica_set)
+    # Routers go first, so that a model template which is refused holds back no change of key.
+    for roles in (["router"], MODEL_ROLES):
+        names = [name for role, name in intent.target.set_names.items() if role in roles]
+        desired = {name_of(obj): obj for obj in intent.replica_sets if name_of(obj) in names}
+        old = {s.name: s for s in sets if s.role in roles and s.name not in names}
+        for name in desired.keys() - before.keys() if old else ():
+            # A new set starts empty, so that no old pod is given up for a refused template.
+            await children.apply(_with_replicas(desired[name], 0))
+        # Sets shrink before any grows, so that the budgets hold after each write.
+        for name in sorted([*old, *names], key=lambda name: replicas[name] > before.get(name, 0)):
+            if name in desired:
+                live[name] = await children.apply(_with_replicas(desired[name], replicas[name]))
+            elif replicas[name] != before[name]:
+                await children.scale(old[name].replica_set, replicas[name])
+            elif can_be_deleted(old[name], intent.target, sets):
+                await children.delete(old[name].replica_set)
 
     (account,) = (obj for obj in supporting if obj["kind"] == "ServiceAccount")
     routers = live[intent.target.set_names["router"]]

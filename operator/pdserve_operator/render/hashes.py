@@ -24,7 +24,7 @@ _AGREED = (
     "speculative",
     "rollout.restartedAt",
 )
-# `revision` hashes what these fields imply, and not the fields themselves.
+# These fields count only through the device, rank count and transport that they select.
 _AGREED_BY_EFFECT = ("prefill.gpus", "decode.gpus", "transfer.backend")
 # A router's hash covers its whole rendered pod. These are the fields that the pod depends on.
 _SHAPING_ROUTERS = (

@@ -14,8 +14,8 @@ _MERGE_KEYS = {
     "volumeMounts": "mountPath",
     "ports": "containerPort",
 }
-# A variable or volume has exactly one source, and a hook one action, so two cannot be merged.
-_REPLACED_WHOLE = {"env", "volumes", "preStop"}
+# A variable or volume has one source, and a hook or probe one handler, so none is merged.
+_REPLACED_WHOLE = {"env", "volumes", "preStop", "startupProbe"}
 
 
 class TemplateError(ValueError):
@@ -43,14 +43,14 @@ def overlay_pod(ours: Object, theirs: Object, path: str) -> Object:
 
 
 def keep_probes(ours: Object, merged: Object) -> None:
-    """A podTemplate may tune our probes' timings. Only the startup probe may ask something else."""
+    """A podTemplate may tune our probes' timings. It may also bring its own startup probe."""
     for probe in ("readinessProbe", "livenessProbe"):
         if probe in ours:
             merged[probe] = (merged.get(probe) or ours[probe]) | {"httpGet": ours[probe]["httpGet"]}
     if "startupProbe" in ours:
-        startup = merged["startupProbe"] = dict(merged.get("startupProbe") or ours["startupProbe"])
-        if startup.keys() & {"exec", "tcpSocket", "grpc"}:  # a probe may have only one handler
-            startup.pop("httpGet", None)
+        given = merged.get("startupProbe", {})
+        is_whole = given.keys() & {"httpGet", "exec", "tcpSocket", "grpc"}
+        merged["startupProbe"] = given if is_whole else ours["startupProbe"] | given
 
 
 def strategic_merge(base: Object, patch: Object, path: str) -> Object:

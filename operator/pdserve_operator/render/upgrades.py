@@ -1,8 +1,7 @@
 """Which ReplicaSets a spec asks for, given those that earlier releases or charts have created.
 
-A pod template is rendered once, when its set is created, so an operator never writes a template
-for an image older than itself. All pods of one revision run the same runtime image, so a new set
-that would get another image starts a new revision.
+A pod template is rendered once, when its set is created, so a running pod's image never meets a
+newer template. A new set with another runtime image than its peers starts a new revision.
 """
 
 from collections.abc import Sequence

@@ -8,6 +8,7 @@ from pdserve_operator.api.names import NO_PEER, PodRole
 from pdserve_operator.api.spec import RolloutSpec
 from pdserve_operator.fleet.diagnosis import failures
 from pdserve_operator.fleet.sets import PodSet, is_recovering, passed_transfer_gate_as, usable_pods
+from pdserve_operator.objects import is_terminating
 from pdserve_operator.rollout.intent import Target
 from pdserve_operator.rollout.plan import Budget, SetState, plan
 
@@ -64,6 +65,13 @@ def next_replicas(
     if not target.replicas["prefill"]:
         replicas |= _prefill_still_needed(target, sets, replicas)
     return replicas
+
+
+def can_be_deleted(old: PodSet, target: Target, sets: Sequence[PodSet]) -> bool:
+    """An old revision keeps both sets until it has no pod, since a revert needs both templates."""
+    alone = old.role == "router" or old.revision == target.revision
+    kin = [old] if alone else [s for s in sets if s.revision == old.revision and s.role != "router"]
+    return not (is_terminating(old.replica_set) or any(s.replicas or s.pods for s in kin))
 
 
 def _prefill_still_needed(

@@ -94,7 +94,7 @@ def _unchecked(sets: Sequence[PodSet]) -> Finding | None:
 
 
 def _failure(current: Sequence[PodSet], old: Sequence[PodSet]) -> Finding | None:
-    """The first failure of a current set. An old pod's would outlive the edit that mends it."""
+    """Old sets are ignored, or their failure would still show after the edit that mends it."""
     for pod_set in sorted(current, key=lambda pod_set: pod_set.needs_room):
         if found := next(failures(pod_set), None):
             if not (pod_set.needs_room and any(s.role != "router" and s.pods for s in old)):
@@ -149,7 +149,8 @@ def _unfinished(
         if (count := len(pods[role])) != wanted:
             return Finding(reason, f"{role} has {count} pods of the current spec, not {wanted}")
     if old:
-        return Finding(reason, f"waiting for the pods of {old[0].name} to drain")
+        largest = max(old, key=lambda pod_set: len(pod_set.pods))
+        return Finding(reason, f"waiting for the pods of {largest.name} to drain")
     return None
 
 

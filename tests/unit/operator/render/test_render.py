@@ -75,7 +75,7 @@ def test_no_liveness_probe_runs_before_a_start_has_had_its_time(role, engine):
         assert startup["periodSeconds"] == 1 and startup["failureThreshold"] >= 900
 
 
-def test_a_startup_probe_in_a_pod_template_may_have_its_own_handler():
+def test_a_startup_probe_in_a_pod_template_is_taken_whole_if_it_has_a_handler():
     def merged(probe):
         return main_container(overlaid(containers=[{"name": "runtime", "startupProbe": probe}]))[
             "startupProbe"
@@ -84,7 +84,8 @@ def test_a_startup_probe_in_a_pod_template_may_have_its_own_handler():
     ours = main_container(overlaid())["startupProbe"]
     assert merged(None) == ours
     assert merged({"periodSeconds": 9}) == ours | {"periodSeconds": 9}
-    assert merged({"tcpSocket": {"port": 8000}}).keys() & {"httpGet", "tcpSocket"} == {"tcpSocket"}
+    for handler in ({"tcpSocket": {"port": 8000}}, {"httpGet": {"path": "/health", "port": 8000}}):
+        assert merged(handler | {"failureThreshold": 180}) == handler | {"failureThreshold": 180}
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from pdserve_operator.api.names import (
 from pdserve_operator.fleet.sets import PodSet
 from pdserve_operator.objects import name_of
 from pdserve_operator.rollout.intent import View, intent_of
+from pdserve_operator.rollout.steps import can_be_deleted
 from pdserve_operator.status.scalers import scaler_status
 from tests.unit.operator.api.invalid_specs import FASTDEPLOY
 from tests.unit.operator.builders import deployment, manifest
@@ -99,6 +100,16 @@ def test_a_revert_goes_back_to_the_old_pods():
     old = installed()
     live = old + intent(old, chart(2), **EDIT).replica_sets
     assert intent(live, chart(2)).replica_sets[:2] == old[:2]
+
+
+def test_an_empty_set_stays_while_a_revert_could_need_its_template():
+    old = installed(prefill={"replicas": 0})
+    target = intent(old, chart(2), prefill={"replicas": 0}, model={"name": "org/typo"}).target
+    prefill, decode, router = sets = [PodSet(found, []) for found in old]
+    router.replica_set["spec"]["replicas"] = 0
+    assert [can_be_deleted(pod_set, target, sets) for pod_set in sets] == [False, False, True]
+    decode.replica_set["spec"]["replicas"] = 0
+    assert can_be_deleted(prefill, target, sets) and can_be_deleted(decode, target, sets)
 
 
 def test_a_deleted_set_is_never_made_again_with_another_image_in_its_revision():
