@@ -1,4 +1,4 @@
-"""Attaching copies nothing: its time and private memory against the cache's size."""
+"""Shows that attaching copies nothing: its time and private memory do not grow with the cache."""
 
 import statistics
 import sys
@@ -26,7 +26,7 @@ def private_bytes() -> int:
 
 
 def measure(path: Path) -> tuple[float, int]:
-    """As an engine attaches: up to a Paddle tensor for every cache tensor."""
+    """Attaches as an engine does, which includes making a Paddle view of every tensor."""
     before, start = private_bytes(), time.perf_counter()
     cache = attach(path, timeout=60)
     layers = view_layers(cache.arena, cache.manifest.layout)
@@ -45,7 +45,7 @@ def main() -> int:
             stack.enter_context(Owner(make_launch(model, folder / name, cache=cache))).expect(
                 Manifest
             )
-        measure(folder / "100 MB")  # Paddle's first use of each call
+        measure(folder / "100 MB")  # left out, since Paddle's first calls are slow
         rounds = [[measure(folder / name) for name in SIZES] for _ in range(ROUNDS)]
 
     times = [statistics.median(one[index][0] for one in rounds) * 1e3 for index in range(2)]

@@ -20,7 +20,7 @@ TARGETS = {"Prefill of 512": 1.5, "Decode at batch 1": 1.8, "Decode at batch 8":
 
 
 class Ours:
-    """The engine process as a pod runs it, so scheduling, sampling and messages count."""
+    """The engine's real process, so that scheduling, sampling and messages are timed too."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

@@ -22,7 +22,7 @@ LENGTH, PASSAGES = 512, 16
 
 
 def perplexities(model: Model, dtypes: list[str]) -> list[float]:
-    from pdserve_runtime.builtin.engine.start import load_network  # after tune_process
+    from pdserve_runtime.builtin.engine.start import load_network  # must follow tune_process
 
     network = load_network(model, "cpu")
     texts = list(itertools.islice(workload.passages(LENGTH), 0, 8 * PASSAGES, 8))

@@ -1,4 +1,4 @@
-"""A stand-in for a model pod: our pods' bytes on the wire, and no model behind them.
+"""A stand-in for a model pod: it answers as our pods do, but runs no model.
 
 Run with a role and a port. A request's prompt is the pause between its chunks, in seconds.
 """
@@ -35,7 +35,7 @@ CACHE = {
 
 @functools.cache
 def events(with_notes: bool) -> tuple[bytes, bytes]:
-    """Each token's event, and the closing ones."""
+    """Returns the bytes of one token's event, and those that close a stream."""
     notes = resume.note(0, [12345], finished=False) + b"\n", resume.END_NOTE + b"\n"
     token, end = notes if with_notes else (b"", b"")
     return token + event(CHUNK), end + event(CHUNK) + end + END_OF_STREAM
@@ -52,7 +52,7 @@ async def complete(request: web.Request) -> web.StreamResponse:
     await response.prepare(request)
     await response.write(token)
     between, pause = body["max_tokens"] - 2, float(body["prompt"])
-    # Each is an HTTP chunk of its own, framed here so that the stand-in is not the limit.
+    # Each event is an HTTP chunk. Framing it once here keeps the stand-in faster than the routers.
     framed = b"%x\r\n%s\r\n" % (len(token), token)
     if pause:
         for _ in range(between):

@@ -15,7 +15,7 @@ REQUESTS, TOGETHER = 1000, 20
 
 
 def private_megabytes(pid: int) -> float:
-    """Libraries' pages count too, where no other process maps them."""
+    """Includes the pages of libraries that no other process maps."""
     maps = psutil.Process(pid).memory_maps()
     return sum(m.private_clean + m.private_dirty for m in maps if "pdserve-kv" not in m.path) / 1e6
 

@@ -30,7 +30,7 @@ class Transformers:
         return timed(lambda: self._step(torch.tensor([prompt]), transformers.DynamicCache()))
 
     def decode(self, prompts: list[list[int]], steps: int) -> tuple[float, list[int]]:
-        """The time of `steps` steps after the first token, and the first prompt's tokens."""
+        """Times `steps` steps after the first token. Also returns the first prompt's tokens."""
         cache = transformers.DynamicCache()
         tokens = [self._step(torch.tensor(prompts), cache)]
         seconds = timed(
@@ -84,7 +84,7 @@ class LlamaCpp:
 
 
 def _write_gguf(model: transformers.PreTrainedModel, file: Path) -> int:
-    """With no tokenizer, since only token ids go in and out."""
+    """Writes the model with no tokenizer, since only token ids are used. Returns its vocab size."""
     config = model.config
     writer = gguf.GGUFWriter(file, "llama")
     writer.add_tokenizer_model("none")

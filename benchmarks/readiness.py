@@ -33,7 +33,7 @@ from tests.cluster.workspace import (
     tiny_manifest,
 )
 
-STAGE = "exported"  # the last before the signal
+STAGE = "exported"  # the owner's last stage before it signals cache-ready
 MAX_LENGTH = 32  # keeps the engine's largest step short
 SETTLE_SECONDS = 1  # for the kubelet to finish with the pod's start, and kubectl with its own
 LINGER_SECONDS = 1.5
@@ -75,11 +75,11 @@ def time_when_ready(space: Workspace, pod: Object) -> float:
 
 
 def release(space: Workspace, pod: Object) -> Trial:
-    # Uniform over one held probe, and so over two periods of the plain one.
+    # The release falls evenly over one held probe, which is two periods of the plain probe.
     delay = SETTLE_SECONDS + random.uniform(0, READY_HOLD_SECONDS)
     with ThreadPoolExecutor() as pool:
         ends = [pool.submit(wait, space, pod) for wait in (time_when_it_can_serve, time_when_ready)]
-        # Stamped inside the pod, which shares this process's kernel and so its clock.
+        # The start time is read inside the pod, which shares this process's kernel and clock.
         start = space.signal(pod, OWNER, "SIGUSR1", delay=delay, linger=LINGER_SECONDS)
         return Trial(*(1000 * (end.result() - start) for end in ends))
 

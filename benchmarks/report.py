@@ -27,7 +27,7 @@ class Row:
 
 
 def report(title: str, rows: list[Row]) -> int:
-    """Returns the exit code: 1 if a target was missed."""
+    """Prints the rows, and returns an exit code that is 1 if a target was missed."""
     table = Table("Measure", "Value", "Target", "", title=title)
     for row in rows:
         verdict = "MISSED" if row.missed else "met" if row.target else ""

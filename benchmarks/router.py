@@ -25,7 +25,7 @@ LAST_HTTP_CHUNK = b"\r\n0\r\n\r\n"
 
 
 class Client:
-    """One kept-alive connection, read as bare bytes so that the client is not the limit."""
+    """One kept-alive connection, read as bare bytes to keep it faster than the routers."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
@@ -110,7 +110,8 @@ def measure() -> dict[tuple[str, str], float]:
                     if (figure, server) != (paced_cpu_us_per_chunk, decode):
                         figures[figure.__name__, name].append(uvloop.run(figure(server)))
         assert not ours.counts(), f"the router recovered from faults: {ours.counts()}"
-    return {key: statistics.median(values[1:]) for key, values in figures.items()}  # once warm
+    # The first round only warms the routers up.
+    return {key: statistics.median(values[1:]) for key, values in figures.items()}
 
 
 def main() -> int:

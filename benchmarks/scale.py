@@ -27,7 +27,7 @@ from tests.support.pods import Server, free_port
 from tests.support.waiting import wait_for
 
 DEADLINE_SECONDS = 900
-REST_SECONDS = 65  # two full lists
+REST_SECONDS = 65  # long enough for the operator to list every object twice
 OUR_WRITES = {f"{plural}/" for plural in CHILD_KINDS} | {
     "pddeployments/status",
     "pods/status",
@@ -80,7 +80,7 @@ def with_kubectl(cluster: Cluster, count: int) -> float:
 
 
 def time_when_applied(space: Workspace, count: int) -> float:
-    """A resource's three ReplicaSets are the last of its children."""
+    """Waits for three ReplicaSets per resource, since the operator creates those last."""
     path = f"/apis/apps/v1/namespaces/{space.namespace}/replicasets"
     query = {"watch": 1, "timeoutSeconds": DEADLINE_SECONDS}
     brief = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
@@ -94,7 +94,7 @@ def time_when_applied(space: Workspace, count: int) -> float:
 
 
 def our_events(space: Workspace) -> int:
-    """Counted apart, since Kubernetes' own controllers write events too."""
+    """Counts only the operator's events, since Kubernetes' controllers write events too."""
     return len(space.cluster.find("events", space.namespace, fieldSelector="source=pdserve"))
 
 
@@ -115,7 +115,7 @@ def with_operator(cluster: Cluster, count: int, rest_seconds: float) -> Run:
 
             wait_for(all_serve, "every resource to serve", DEADLINE_SECONDS, every=2)
             serving = time.monotonic()
-            time.sleep(5)  # for the last events
+            time.sleep(5)  # lets the operator write its last events
             before, events = cluster.requests_made(), our_events(space)
             time.sleep(rest_seconds)
             made = cluster.requests_made() - before

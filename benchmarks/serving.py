@@ -34,7 +34,7 @@ class Load:
 
 @contextmanager
 def deployment(*roles: str) -> Iterator[tuple[Router, psutil.Process]]:
-    """The router, and the first pod's engine."""
+    """Starts a pod for each role, each on its own core. Yields the router and the first engine."""
     with ExitStack() as stack:
         settings = {
             "args": ["--threads=1", "--prefill-chunk=256"],
@@ -55,7 +55,7 @@ def deployment(*roles: str) -> Iterator[tuple[Router, psutil.Process]]:
 
 
 def token_times(router: Router, prompt: list[int], count: int) -> list[float]:
-    """When the request left, then when each token came."""
+    """Returns the time at which the request left, and then that at which each token came."""
     times = [time.perf_counter()]
     body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
     for event in events(router.post(**body, stream=True)):

@@ -35,7 +35,7 @@ def kind_of(function: str, caller_file: str) -> str:
 
 
 def shares(title: str, step: Callable[[], object], rounds: int) -> list[Row]:
-    step()  # the first one pays for page faults
+    step()  # not profiled, since the first step pays for page faults
     with cProfile.Profile() as profile:
         for _ in range(rounds):
             step()

@@ -32,7 +32,7 @@ def pieces(cache: Consumer, blocks: list[int]) -> list[np.ndarray]:
 
 @contextmanager
 def raw_socket(source: Side, target: Side) -> Iterator[Callable[[], None]]:
-    """An open connection, straight from cache to kernel, with no framing and no checksum."""
+    """Sends straight from the cache over an open connection, with no framing and no checksum."""
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
         Consumer(target.attach_socket) as cache,

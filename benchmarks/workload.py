@@ -35,7 +35,7 @@ def chat_prompt(question: str) -> list[int]:
 
 @contextmanager
 def engine(**fields: Any) -> Iterator[Engine]:
-    """On one thread, with no prefix cache to flatter a repeated prompt."""
+    """Starts an engine on one thread. A prefix cache would make repeated prompts look fast."""
     defaults = {
         "max_length": MAX_LENGTH,
         "cache": {"size_bytes": 512 << 20},

@@ -1,4 +1,4 @@
-"""Real CUDA IPC between real processes. It needs no Paddle."""
+"""Real CUDA IPC between real processes. These tests need no Paddle."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Tokens from two pods on one real GPU. It needs the `gpu` extra."""
+"""Tokens from two pods on one real GPU. These tests need the `gpu` extra."""
 
 from contextlib import ExitStack
 

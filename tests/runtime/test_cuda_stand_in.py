@@ -106,7 +106,7 @@ def test_a_handle_that_does_not_open_is_named(driver, tiny_model, new_socket, ke
 
 def test_the_default_size_comes_from_the_gpu(driver, tiny_model, new_socket, keep):
     launch = make_launch(tiny_model, new_socket(), device="gpu", cache={"size_bytes": None})
-    # The stand-in has 8 GiB, of which only 1 is free, so the size shows in the refusal.
+    # Only 1 of the stand-in's 8 GiB is free, so the owner fails and names the size that it chose.
     needed = int(keep(Owner(launch, driver.env())).expect(Fatal).message.split()[3])
     assert 4.5 * 2**30 < needed < 5 * 2**30
 

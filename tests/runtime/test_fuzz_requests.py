@@ -1,4 +1,4 @@
-"""Whatever a client sends, it gets an answer or a 4xx, and no process minds."""
+"""Whatever a client sends, it gets an answer or a 4xx, and no process fails."""
 
 import json
 
@@ -19,7 +19,7 @@ KEYS = st.sampled_from(["role", "content", "type", "text", "0", "7", "999999", "
 VALUES = st.recursive(
     SCALARS, lambda v: st.lists(v, max_size=4) | st.dictionaries(KEYS, v, max_size=3), max_leaves=6
 )
-# No host is among the keys, so nothing here can make a pod dial out.
+# No generated key names a host, so these requests cannot make a pod connect anywhere.
 FIELDS = sorted({*ChatRequest.__struct_fields__, *CompletionRequest.__struct_fields__})
 FIELDS += ["model", "tools", "response_format", "kv_transfer_params", "pdserve_resume"]
 GOOD = {"prompt": "hello", "messages": [{"role": "user", "content": "hello"}], "max_tokens": 3}
@@ -28,6 +28,7 @@ PATHS = st.sampled_from(["/v1/completions", "/v1/chat/completions"])
 
 @pytest.fixture(scope="module")
 def doors(tiny_model):
+    """The two servers that take each request: the router, and the decode pod directly."""
     kind = {"speculative": {"method": "mtp"}, "max_length": 96}
     with (
         ModelPod(tiny_model, "prefill", **kind) as prefill,

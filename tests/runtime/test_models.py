@@ -42,7 +42,7 @@ PROMPT = np.random.default_rng(0).integers(0, 200, 150).tolist()
 
 
 def randomised(module):
-    """transformers starts norms at 1 and biases at 0, which would hide our skipping them."""
+    """transformers sets norms to 1 and biases to 0, which would hide an engine that skips them."""
     torch.manual_seed(0)
     for name, weight in module.requires_grad_(False).named_parameters():
         weight.normal_(mean=float("norm" in name), std=0.2)

@@ -1,4 +1,4 @@
-"""A stream that is cut goes on at another pod, as the first pod would have gone on."""
+"""A stream that is cut continues on another pod, with the output that the first would have had."""
 
 import shutil
 from contextlib import ExitStack
@@ -51,7 +51,7 @@ def leaves(value, path=()):
 
 
 def merged(chunks):
-    """Everything that a stream said, whatever its chunks' sizes and the order of its choices."""
+    """Gathers a stream's content, so that chunk sizes and the order of choices do not matter."""
     said = {}
     for chunk in chunks:
         for choice in chunk["choices"]:
@@ -77,13 +77,13 @@ def assert_same(got, expected):
 
 
 def cut_and_compare(pods, body, after, router=None):
-    """Returns the chunks that the first pod made."""
+    """Cuts a stream after some events, checks the rest, and returns all the first pod's chunks."""
     router = router or pods.router
     before = router.status().counters.resumes
     pods.faults.append(cut := Cut(after, now=False))
     stream = events(router.post(**SHARED | body))
     whole = cut.whole_stream()
-    got = list(islice(stream, min(after, len(whole) - 2)))  # the last two come with [DONE]
+    got = list(islice(stream, min(after, len(whole) - 2)))  # the last two wait for [DONE]
     cut.now = True
     assert_same([*got, *stream], whole)
     assert router.status().counters.resumes == before + 1
@@ -134,7 +134,7 @@ def test_a_cut_may_fall_anywhere_in_held_text(pods, tiny_model, letters, body, f
 
 
 def test_the_only_pod_takes_its_own_stream_back(pods, keep):
-    """Its prefix cache then holds more than the new lease does."""
+    """The pod's prefix cache then covers more of the sequence than the new lease does."""
     router = keep(Router(pods.prefill, pods.links[0])).wait_ready()
     cut_and_compare(pods, TEXT | {"max_tokens": 100}, after=30, router=router)
     pods.prefill.wait_idle()

@@ -1,4 +1,4 @@
-"""The router's door, and what may reach a log or a metric."""
+"""The router's API keys and routes, and what may reach a log or a metric."""
 
 import json
 import socket
@@ -96,7 +96,7 @@ def test_no_prompt_token_key_or_lease_reaches_a_log_or_a_metric(served):
                 sock.sendall(broken.encode())
                 assert b" 400 " in sock.recv(100)
     lease = prefill.lease(SECRET)
-    for _ in "12":  # for another prompt, and then spent
+    for _ in "12":  # the lease is refused first for its prompt, and then as already used
         list(events(decode.post(prompt=f"{SECRET}?", kv_transfer_params=lease, stream=True)))
     assert decode.status().counters.pulls_failed == 2
 

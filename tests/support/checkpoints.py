@@ -82,7 +82,7 @@ def _weights(config, seed, mtp):
 
 
 def _mtp_head(weights, mixing):
-    """A copy of the first layer that reads mostly the token, so that some drafts are right."""
+    """Copies the first layer, and feeds it mostly the last token, so that some drafts are right."""
     prefix, hidden = "model.mtp_layers.0", len(mixing)
     head = {
         name.replace("model.layers.0", prefix): weight

@@ -1,6 +1,6 @@
 """Checks of the CUDA back end that run on a real GPU and on the stand-in alike.
 
-It is also a program, because a process picks its driver library once.
+This file is also a program, because a process cannot change its driver library once it has begun.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ SETTINGS = {"device": "gpu", "cache": {"dtype": "block_wise_fp8"}, "speculative"
 
 
 def share_and_transfer(model, first_socket, second_socket, backend="zmq", env=None):
-    """The owner sends what was written through IPC, and what it receives shows through IPC."""
+    """Bytes written through one cache's IPC handle cross owners, and show through the other's."""
     source_blocks, target_blocks = [5, 6, 7, 1, 30], [9, 3, 4, 20, 21]
     with ExitStack() as stack:
         for path in (first_socket, second_socket):

@@ -13,7 +13,7 @@ from tests.support.waiting import wait_for
 
 
 class Relay:
-    """Runs a subclass's `_relay` for each client. `resume` ends whatever it holds back."""
+    """Runs a subclass's `_relay` for each client. Setting `resume` releases any held bytes."""
 
     def __init__(self, host, port):
         self._target = (host, port)
@@ -38,6 +38,8 @@ class Relay:
 
 
 class FaultyLink(Relay):
+    """Stalls after a number of bytes from the server, or flips a bit in one of them."""
+
     def __init__(self, port, *, stall_after=None, flip_at=None):
         self._stall_after, self._flip_at = stall_after, flip_at
         self.stalled, self._stalled_relay = threading.Event(), None
@@ -72,7 +74,7 @@ class FaultyLink(Relay):
 
 @dataclass
 class Cut:
-    """Passes on this many events of an answer and a few bytes more, then hangs up when told."""
+    """A fault that passes on this many events and a few bytes more, then hangs up once `now`."""
 
     events: int = 0
     answer: bytearray = field(default_factory=bytearray)  # all that the pod sent
@@ -91,13 +93,13 @@ class Cut:
 
 @dataclass
 class Divert:
-    """Sends a request to another pod, as if that one had just been given the address."""
+    """A fault that sends a request to another pod, as if that pod had taken over the address."""
 
     port: int
 
 
 class PodLink(FaultyLink):
-    """Stands for a pod's HTTP port. Each completion request takes the next of `faults`."""
+    """A relay to a pod's HTTP port. Each completion request takes the next of `faults`."""
 
     def __init__(self, pod, faults):
         self._faults = faults

@@ -1,4 +1,4 @@
-"""What transformers answers in fp32."""
+"""The answers of transformers in fp32, which ours are compared with."""
 
 import functools
 
@@ -29,7 +29,7 @@ def greedy(folder, prompt, count):
 
 
 def logprobs(folder, tokens):
-    """For each position, those of the token after it."""
+    """Returns, for each position, the log probabilities of every token that could follow."""
     import torch
 
     return load(folder)(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()

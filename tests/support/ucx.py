@@ -15,7 +15,7 @@ LOOPBACK = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
 
 
 def listeners(pid):
-    """The addresses that a process listens on, in the order that it opened them."""
+    """Returns the addresses that a process listens on, in the order that it opened them."""
     sockets = sorted(psutil.Process(pid).net_connections("inet"), key=lambda sock: sock.fd)
     return [sock.laddr for sock in sockets if sock.status == psutil.CONN_LISTEN]
 
@@ -23,8 +23,9 @@ def listeners(pid):
 class NixlLink(FaultyLink):
     """A FaultyLink to an owner's UCX port.
 
-    `port` leads to the owner's transfer port, through a relay that does no harm but rewrites the
-    UCX port in the owner's metadata. A puller takes this way only if it has not met that owner.
+    A puller learns the UCX port from metadata that comes over the owner's transfer port. So `port`
+    is a second relay, to the transfer port, which puts this link's port into that metadata. A
+    puller that has met the owner before keeps its old connection, and bypasses the link.
     """
 
     def __init__(self, owner_pid, transfer_port, **faults):
@@ -72,7 +73,7 @@ class NixlLink(FaultyLink):
 
 
 def faulty_link(backend, owner_pid, transfer_port, **faults):
-    """On whichever connection carries the bytes. Send the puller to its `port`."""
+    """Returns a faulty link for the connection that carries KV. Send the puller to its `port`."""
     if backend == "nixl":
         return NixlLink(owner_pid, transfer_port, **faults)
     return FaultyLink(transfer_port, **faults)

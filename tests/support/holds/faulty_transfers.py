@@ -1,4 +1,7 @@
-"""Sends a cache owner's pulls through a TCP relay while a file names a fault for it to make."""
+"""While a switch file exists, a cache owner's pulls go through a relay that faults them.
+
+The file holds "cut" or "corrupt". With any other word, the relay stalls.
+"""
 
 import select
 import socket
