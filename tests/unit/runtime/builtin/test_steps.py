@@ -1,5 +1,9 @@
+"""The count covers the whole process, so the test runs this file as a program of its own."""
+
 import gc
+import subprocess
 import sys
+from pathlib import Path
 
 from pdserve_runtime.builtin.engine.network import pick_rows
 from pdserve_runtime.builtin.engine.sequence import Chunk
@@ -13,7 +17,12 @@ STEPS = 200
 
 
 def test_a_step_leaves_no_object_behind(tiny_model):
-    model = Model.open(tiny_model, None, None)
+    counted = subprocess.check_output([sys.executable, "-P", __file__, tiny_model], timeout=240)
+    assert int(counted) < STEPS
+
+
+def objects_left_by_steps(folder):
+    model = Model.open(folder, None, None)
     layout = plan_layout(model, CacheSettings(dtype="block_wise_fp8"), "cpu", 4)
     network = load_network(model, "cpu")
     network.use_cache(HostArena.allocate(layout.nbytes), layout)
@@ -26,4 +35,8 @@ def test_a_step_leaves_no_object_behind(tiny_model):
         return sys.getallocatedblocks()
 
     before = objects_after_steps()
-    assert objects_after_steps() - before < STEPS
+    return objects_after_steps() - before
+
+
+if __name__ == "__main__":
+    print(objects_left_by_steps(Path(sys.argv[1])))
