@@ -3,9 +3,29 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support import forks
+from tests.support.engine_faults import EngineFaults
 from tests.support.pulls import Sides
 
 MTP = {"method": "mtp"}
+FP8_MTP = {"cache": {"dtype": "block_wise_fp8"}, "speculative": MTP}  # has every kind of tensor
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts():
+    with forks.forking():
+        yield
+
+
+@pytest.fixture
+def faults(tmp_path_factory):
+    return EngineFaults(tmp_path_factory.mktemp("faults"))
+
+
+@pytest.fixture(scope="session")
+def no_engine(tmp_path_factory):
+    """The environment of a pod whose engine never starts, for tests that need only its cache."""
+    return EngineFaults(tmp_path_factory.mktemp("faults")).hold_starts().env
 
 
 @pytest.fixture
@@ -36,7 +56,7 @@ def cache_kind(request):
 
 
 def tensor_names(cache_kind):
-    """Written out apart from the layout, for the tiny model's two layers."""
+    """The tiny model's cache tensors, listed without the layout code so that they check it."""
     layers = range(3 if cache_kind["speculative"] else 2)
     parts = ["key", "value"]
     if cache_kind["cache"]["dtype"] == "block_wise_fp8":

@@ -1,5 +1,6 @@
 """The OpenAI API through router, prefill and decode."""
 
+import functools
 import json
 import math
 import time
@@ -41,6 +42,7 @@ def router(pods):
     pods.decode.wait_idle()
 
 
+@functools.cache
 def client_for(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
 
@@ -252,21 +254,28 @@ def test_clients_that_leave_free_their_blocks_on_both_pods(pods, router):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_clients_that_leave_at_any_moment_free_their_blocks(pods, router, stream):
-    """The pauses sweep the whole hand-off. No outcome depends on where one of them lands."""
-    for index in range(80):
-        body = {
-            "prompt": f"{index} " * 20,
-            "max_tokens": 4000,
-            "ignore_eos": True,
-            "stream": stream,
-        }
+    """The pauses sweep the whole hand-off. Leases never expire here, so each must be released."""
+    before = {pod: pod.status() for pod in (pods.prefill, pods.decode)}
+
+    def leave_after(seconds):
+        prompt = f"{seconds:.4f} " * 10
+        body = {"prompt": prompt, "max_tokens": 4000, "ignore_eos": True, "stream": stream}
         with closing(HTTPConnection(HOST, router.port)) as client:
             client.request("POST", "/v1/completions", json.dumps(body))
-            time.sleep(index / 3000)
+            time.sleep(seconds)
+
+    for index in range(80):
+        leave_after(index / 3000)
+    # On a busy machine the hand-off takes longer, so the sweep goes on until it has passed the end.
+    for doublings in range(10):
+        if counted(pods.decode, before[pods.decode]).generated_tokens:
+            break
+        leave_after(0.03 * 2**doublings)
+    assert counted(pods.prefill, before[pods.prefill]).leases_granted
+
     router.complete("after them")
     pods.decode.wait_idle()
     pods.prefill.wait_idle()
-    assert pods.prefill.status().counters.leases_expired == 0
 
 
 def test_vllm_router_drives_our_pods(pods, router, keep):

@@ -1,28 +1,28 @@
-"""The reserved block that proves the path between two pods."""
+"""The canary: a reserved block that one pod pulls from another, to prove the path between them."""
 
 import pytest
 
 from pdserve_runtime.contract import CANARY_OFFER_ROUTE, CANARY_PULL_ROUTE
+from tests.runtime.conftest import FP8_MTP
 from tests.support.checkpoints import write_checkpoint
 from tests.support.children import Consumer
 from tests.support.pods import ModelPod, free_port, holding
 from tests.support.ucx import faulty_link
 
-EVERY_KIND = {"cache": {"dtype": "block_wise_fp8"}, "speculative": {"method": "mtp"}}
-
 
 @pytest.fixture(scope="module")
-def settings(backend):
-    return EVERY_KIND | {"transfer_backend": backend}
+def settings(backend, no_engine):
+    """The cache owners move the canary, so most of these pods need no engine."""
+    return FP8_MTP | {"transfer_backend": backend, "env": no_engine}
 
 
 @pytest.fixture(scope="module")
 def pair(tiny_model, settings):
     with (
         ModelPod(tiny_model, "prefill", **settings) as prefill,
-        ModelPod(tiny_model, **settings) as decode,
+        ModelPod(tiny_model, **settings | {"env": None}) as decode,
     ):
-        yield prefill.wait_ready(), decode.wait_ready()
+        yield with_cache(prefill), decode.wait_ready()
 
 
 def with_cache(pod):
@@ -79,11 +79,11 @@ def test_a_path_that_damages_bytes_fails_it(pair, tiny_model, backend, settings,
     assert words in pull(stranger, offered | {"port": link.port})["error"]
 
 
-def test_another_back_end_fails_it_and_status_names_both(pair, tiny_model, backend, keep):
+def test_another_back_end_fails_it_and_status_names_both(pair, tiny_model, backend, settings, keep):
     prefill, _ = pair
     transports = {"zmq": "zmq", "nixl": "nixl/ucx:tcp"}
     (name,) = transports.keys() - {backend}
-    other = with_cache(keep(ModelPod(tiny_model, **EVERY_KIND, transfer_backend=name)))
+    other = with_cache(keep(ModelPod(tiny_model, **settings | {"transfer_backend": name})))
     ours, theirs = prefill.status().cache, other.status().cache
     assert (ours.transport, theirs.transport) == (transports[backend], transports[name])
     assert dict(theirs.identity.items() - ours.identity.items()) == {"transfer.backend": name}
@@ -99,7 +99,7 @@ def test_other_weights_fail_it_and_status_names_the_field(pair, settings, tmp_pa
     assert "fingerprint" in pull(other, offer(prefill))["error"]
 
 
-def test_there_is_none_before_the_cache_is_ready(tiny_model, backend, keep):
-    pod = keep(ModelPod(tiny_model, env=holding("allocated"), transfer_backend=backend))
-    pod.wait_ready("/livez")
+def test_there_is_none_before_the_cache_is_ready(tiny_model, no_engine, keep):
+    pod = keep(ModelPod(tiny_model, env=holding("allocated") | no_engine))
+    pod.wait_status(lambda status: "exporting the cache" in status.stage, "the owner to be held")
     assert pod.post(CANARY_OFFER_ROUTE).status_code == 503

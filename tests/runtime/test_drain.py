@@ -1,16 +1,18 @@
 """What a model pod does on SIGTERM."""
 
-import pytest
+from contextlib import suppress
 
-from tests.support.checkpoints import write_checkpoint
+import psutil
+
+from pdserve_runtime.builtin.server.handoff import read_handoff
+from tests.support.children import start_engine
+from tests.support.engine_faults import wait_stopped
 from tests.support.pods import ModelPod, events
+from tests.support.waiting import wait_for
 
-PROMPT = "a prompt that fills a few blocks of the cache"
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=2048)
+PROMPT = list(range(45))  # fills three blocks
+STREAM = {"prompt": "a", "max_tokens": 100, "ignore_eos": True, "stream": True}
+PATIENT = ["--frozen-seconds=600", "--lease-seconds=600"]
 
 
 def begin_drain(pod):
@@ -18,12 +20,12 @@ def begin_drain(pod):
     return pod.wait_status(lambda status: status.phase == "Draining", "the drain")
 
 
-def test_it_refuses_new_work_and_finishes_its_streams(model, keep):
-    pod = keep(ModelPod(model)).wait_ready()
-    stream = events(pod.post(prompt="a", max_tokens=2000, ignore_eos=True, stream=True))
+def test_it_refuses_new_work_and_finishes_its_streams(tiny_model, faults, keep):
+    pod = keep(ModelPod(tiny_model, args=PATIENT, env=faults.env)).wait_ready()
+    faults.arm("stop")
+    stream = events(pod.post(**STREAM))
     chunks = [next(stream)]
-    pod.child("engine").suspend()
-    assert begin_drain(pod).stage == "draining 1 requests and 0 leased blocks"
+    assert begin_drain(wait_stopped(pod)).stage == "draining 1 requests and 0 leased blocks"
     refused = pod.post(prompt="b")
     assert (refused.status_code, refused.json()["error"]["code"]) == (503, "draining")
     assert pod.get("/readyz").status_code == 503
@@ -34,34 +36,34 @@ def test_it_refuses_new_work_and_finishes_its_streams(model, keep):
     assert pod.process.wait(60) == 0
 
 
-def test_prefill_stays_until_its_lease_is_pulled(model, keep):
-    prefill = keep(ModelPod(model, "prefill", args=["--lease-seconds=600"]))
-    decode = keep(ModelPod(model)).wait_ready()
-    lease = prefill.wait_ready().lease(PROMPT)
+def test_prefill_stays_until_its_lease_is_pulled(tiny_model, new_socket, keep):
+    prefill = keep(ModelPod(tiny_model, "prefill", args=PATIENT))
+    decode = start_engine(keep, tiny_model, new_socket()).warm()
+    ticket = read_handoff({"kv_transfer_params": prefill.wait_ready().lease(PROMPT)}).ticket
     assert begin_drain(prefill).cache.leased_blocks == 3
 
-    decode.complete(PROMPT, kv_transfer_params=lease)
-    counters = decode.status().counters
-    assert (counters.pulls_done, counters.pulls_failed) == (1, 0)
+    decode.run([PROMPT], ticket=ticket)
+    assert (decode.counted["pulls_done"], decode.counted.get("pulls_failed")) == (1, None)
     assert prefill.process.wait(60) == 0
 
 
-def test_the_drain_ends_at_its_deadline(model, keep):
-    pod = ModelPod(model, "prefill", args=["--lease-seconds=600"], drain_timeout_seconds=0.2)
+def test_the_drain_ends_at_its_deadline(tiny_model, keep):
+    pod = ModelPod(tiny_model, "prefill", args=PATIENT, drain_timeout_seconds=0.2)
     keep(pod).wait_ready().lease(PROMPT)
     pod.process.terminate()
     assert pod.process.wait(60) == 0
     assert "stopping after 0.2 s, with 0 requests and 3 leased blocks" in pod.log
 
 
-def test_clients_that_leave_in_any_state_let_the_drain_end(model, keep):
-    pod = keep(ModelPod(model, max_sequences=1, drain_timeout_seconds=600)).wait_ready()
-    running = pod.post(prompt="a", max_tokens=2000, ignore_eos=True, stream=True)
-    pod.child("engine").suspend()
-    with pod.connection(prompt="b") as queued:
-        pod.get("/status")  # answered after the request before it was read
+def test_clients_that_leave_in_any_state_let_the_drain_end(tiny_model, faults, keep):
+    room = {"max_sequences": 1, "args": [*PATIENT, "--max-waiting=1"]}
+    pod = keep(ModelPod(tiny_model, **room, env=faults.env, drain_timeout_seconds=600))
+    faults.arm("stop")
+    # The engine stays stopped, so neither request can end but by its client's leaving.
+    with pod.wait_ready().post(**STREAM), wait_stopped(pod).full_queue(1, prompt="b"):
         assert begin_drain(pod).stage.startswith("draining 2 requests")
-        pod.child("engine").resume()
-        running.close()
-        queued.close()
+        engine = pod.child("engine")
+    wait_for(lambda: "Stopping" in pod.log, "the drain to end")
+    with suppress(psutil.NoSuchProcess):  # the pod kills an engine that ignores SIGTERM for 5 s
+        engine.resume()
     assert pod.process.wait(60) == 0

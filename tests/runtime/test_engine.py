@@ -1,4 +1,4 @@
-"""Scheduling and speculation change no token. Real engine and owner processes."""
+"""Scheduling and speculation change no token, as real engine and owner processes show."""
 
 import shutil
 
@@ -28,7 +28,7 @@ def mtp(tokens):
 
 @pytest.fixture(scope="module")
 def expected(tiny_model):
-    """No allowance for near-ties is needed: the closest call is far above fp32's noise."""
+    """The answers of transformers. No two tokens nearly tie, so rounding cannot change one."""
     answers = [reference.greedy(tiny_model, prompt, COUNT) for prompt in PROMPTS]
     for prompt, answer in zip(PROMPTS, answers, strict=True):
         ranked = np.sort(reference.logprobs(tiny_model, prompt + answer)[len(prompt) - 1 : -1])
@@ -81,7 +81,7 @@ def test_a_sequence_may_fill_the_whole_context_and_the_whole_cache(start, tiny_m
 
 
 def test_speculation_keeps_every_sampled_token(start):
-    """So it keeps the distribution, which the sampler's own test checks."""
+    """Speculation then also keeps the distribution, which the sampler's unit test checks."""
     plain, drafting = start(), start(**mtp(3))
     rules = {"temperature": 0.7, "top_p": 0.9, "frequency_penalty": 0.2, "seed": 5}
     assert drafting.warm().tokens(PROMPTS, **rules) == plain.warm().tokens(PROMPTS, **rules)
@@ -107,7 +107,7 @@ def test_drafts_across_two_pods_equal_those_of_one_process(start, dtype):
     prefill, decode, alone = (engine.warm() for engine in [start(**fields) for _ in range(3)])
 
     def across(prompt, *, wipe_mtp=False):
-        ticket = prefill.run([prompt], wants_lease=True)[0][-1].ticket
+        ticket = prefill.lease(prompt)
         if wipe_mtp:
             with Consumer(prefill.launch.attach_socket) as cache:
                 for tensor in cache.layout.tensors:
@@ -133,7 +133,7 @@ def test_decode_pulls_only_the_blocks_that_it_lacks(start):
     prefill, decode = (engine.warm() for engine in [start(), start()])
     block_bytes = 2 * 2 * 2 * 16 * 16 * 4
     for prompt, pulled in [(SHARED[:40], 39), (SHARED, 69 - 32), (SHARED[:65], 0)]:
-        ticket = prefill.run([prompt], wants_lease=True)[0][-1].ticket
+        ticket = prefill.lease(prompt)
         answer = decode.tokens([prompt], ticket=ticket)
         assert decode.counted.get("prompt_tokens_pulled", 0) == pulled
         assert decode.counted.get("bytes_pulled", 0) == -(-pulled // 16) * block_bytes

@@ -6,29 +6,31 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.checkpoints import write_checkpoint
+from tests.support.engine_faults import EngineFaults, wait_stopped
 from tests.support.link import Cut, Divert, PodLink
 from tests.support.pods import ModelPod, Router, events
 
 PROMPT = "a prompt that fills a few blocks of the cache"
-LONG = {"prompt": PROMPT, "max_tokens": 1500, "temperature": 0, "ignore_eos": True}
+LONG = {"prompt": PROMPT, "max_tokens": 100, "temperature": 0, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def pods(tmp_path_factory):
-    model = write_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=2048)
-    # With leases that never expire, a block that comes back was freed on purpose.
-    args = ["--lease-seconds=9999"]
+def pods(tiny_model, tmp_path_factory):
+    faults = EngineFaults(tmp_path_factory.mktemp("faults"))
+    # With leases that never expire, a block that comes back was freed on purpose. Tests stop the
+    # engines, which the watchdog must not replace.
+    settings = {"args": ["--lease-seconds=9999", "--frozen-seconds=600"], "env": faults.env}
     with ExitStack() as stack:
-        prefills, decodes = (
-            [stack.enter_context(ModelPod(model, role, args=args)) for _ in range(2)]
-            for role in ("prefill", "decode")
+        prefill, *decodes = (
+            stack.enter_context(ModelPod(tiny_model, role, **settings))
+            for role in ("prefill", "decode", "decode")
         )
-        for pod in prefills + decodes:
+        for pod in (prefill, *decodes):
             pod.wait_ready()
         yield SimpleNamespace(
-            model=model,
-            prefills=prefills,
+            faults=faults,
+            settings=settings,
+            prefill=prefill,
             decodes=decodes,
             expected=decodes[0].complete(PROMPT),
             long_text=decodes[0].post(**LONG).json()["choices"][0]["text"],
@@ -40,14 +42,16 @@ def linked(pods, keep):
     """Starts a router whose requests to each role meet these faults in turn."""
 
     def start(prefill=(), decode=()):
-        plans = [(pods.prefills, list(prefill)), (pods.decodes, list(decode))]
+        # The router knows a pod by its address, so two links to one prefill pod count as two.
+        plans = [([pods.prefill] * 2, list(prefill)), (pods.decodes, list(decode))]
         links = [keep(PodLink(pod, faults)) for role, faults in plans for pod in role]
         return keep(Router(*links)).wait_ready()
 
+    failed = total(pods.decodes, "pulls_failed")
     yield start
-    for pod in pods.prefills + pods.decodes:
+    for pod in (pods.prefill, *pods.decodes):
         pod.wait_idle()
-    assert total(pods.decodes, "pulls_failed") == 0
+    assert total(pods.decodes, "pulls_failed") == failed
 
 
 def total(pods, counter):
@@ -78,11 +82,11 @@ def test_a_lost_decode_starts_afresh(pods, linked, stream):
 
 
 def test_a_pod_refuses_what_is_meant_for_another_and_the_lease_serves_the_next(pods, linked):
-    stranger = pods.prefills[0]
+    stranger = pods.prefill
     router = linked(decode=[Divert(stranger.port)])
-    before = total(pods.prefills, "leases_granted"), total(pods.decodes, "pulls_done")
+    before = total([pods.prefill], "leases_granted"), total(pods.decodes, "pulls_done")
     assert router.complete(PROMPT) == pods.expected
-    after = total(pods.prefills, "leases_granted"), total(pods.decodes, "pulls_done")
+    after = total([pods.prefill], "leases_granted"), total(pods.decodes, "pulls_done")
     assert after == (before[0] + 1, before[1] + 1)
     assert router.counts() == {"decode_retries": 1}
     assert "another pod has this address now" in router.log
@@ -100,21 +104,16 @@ def test_a_bad_request_is_not_retried_and_a_deadly_one_not_for_ever(linked):
     assert [bool(cut.answer) for cut in cuts] == [True, True, True, False]
 
 
-def begin_stream(router, decodes):
-    """Returns a stream, its first chunk, and its pod, whose engine is then suspended."""
-    before = [total([pod], "generated_tokens") for pod in decodes]
+def begin_stream(pods, router, decodes):
+    """Returns a stream, its first chunk, and its pod, whose engine has stopped in mid-answer."""
+    pods.faults.arm("stop")
     stream = events(router.post(**LONG, stream=True))
-    first = next(stream)
-    pod = next(
-        p for p, n in zip(decodes, before, strict=True) if total([p], "generated_tokens") > n
-    )
-    pod.child("engine").suspend()
-    return stream, first, pod
+    return stream, next(stream), wait_stopped(*decodes)
 
 
 def test_a_stream_leaves_a_pod_that_falls_silent(pods, keep):
-    router = keep(Router(pods.prefills[0], *pods.decodes)).wait_ready()
-    stream, first, pod = begin_stream(router, pods.decodes)
+    router = keep(Router(pods.prefill, *pods.decodes)).wait_ready()
+    stream, first, pod = begin_stream(pods, router, pods.decodes)
     pod.process.send_signal(signal.SIGSTOP)
     try:
         assert text([first, *stream]) == pods.long_text
@@ -127,23 +126,24 @@ def test_a_stream_leaves_a_pod_that_falls_silent(pods, keep):
 
 
 def test_a_stream_waits_for_the_only_engine_to_restart(pods, keep):
-    router = keep(Router(pods.prefills[0], pods.decodes[0])).wait_ready()
-    stream, first, pod = begin_stream(router, pods.decodes[:1])
+    router = keep(Router(pods.prefill, pods.decodes[0])).wait_ready()
+    stream, first, pod = begin_stream(pods, router, pods.decodes[:1])
     pod.child("engine").kill()
     assert text([first, *stream]) == pods.long_text
     assert router.counts() == {"resumes": 1}
 
 
-def test_a_draining_pod_finishes_its_stream_while_another_takes_new_requests(pods, keep):
-    leaving, staying = keep(ModelPod(pods.model)).wait_ready(), pods.decodes[0]
+def test_a_draining_pod_finishes_its_stream_while_another_takes_new_ones(pods, tiny_model, keep):
+    leaving, staying = keep(ModelPod(tiny_model, **pods.settings)).wait_ready(), pods.decodes[0]
     decodes = [leaving, staying]
-    router = keep(Router(pods.prefills[0], *decodes)).wait_ready()
+    router = keep(Router(pods.prefill, *decodes)).wait_ready()
     # The second stream goes to whichever pod the first did not.
-    streams = [begin_stream(router, decodes)]
-    streams.append(begin_stream(router, [pod for pod in decodes if pod is not streams[0][2]]))
+    streams = [begin_stream(pods, router, decodes)]
+    decodes.remove(streams[0][2])
+    streams.append(begin_stream(pods, router, decodes))
     staying.child("engine").resume()
     leaving.process.terminate()
-    router.wait_pods(pods.prefills[0], staying)
+    router.wait_pods(pods.prefill, staying)
     assert router.complete(PROMPT) == pods.expected
     leaving.child("engine").resume()
     for stream, first, _ in streams:

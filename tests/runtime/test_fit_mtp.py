@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import subprocess
@@ -6,20 +7,34 @@ from pathlib import Path
 
 import pytest
 
+from pdserve_dev.errors import ToolError
+from pdserve_dev.fit_mtp import Fitter
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.children import start_engine
 
 SCRIPT = Path(__file__).parents[2] / "hack" / "fit-mtp"
 CHANCE = 1 / 258  # of a guess from the tiny model's vocabulary
+# The script works until a deadline. On this clock and one core, it does the same work however
+# busy the machine is.
+STEADY_WORK = """
+import os, time
+time.monotonic = time.process_time
+os.sched_getaffinity = lambda pid: {0}
+"""
 
 
-def fit(*args):
-    command = [sys.executable, SCRIPT, *args]
-    return subprocess.run(command, capture_output=True, text=True, timeout=280)
+@pytest.fixture
+def fit(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clock")
+    (folder / "sitecustomize.py").write_text(STEADY_WORK)
+    env = os.environ | {"PYTHONPATH": str(folder)}
+    return lambda *args: subprocess.run(
+        [sys.executable, SCRIPT, *args], env=env, capture_output=True, text=True, timeout=280
+    )
 
 
-def test_the_engine_drafts_with_a_fitted_head(tiny_model, tmp_path, new_socket, keep):
-    done = fit(tiny_model, "--out", tmp_path, "--minutes", "0.3")
+def test_the_engine_drafts_with_a_fitted_head(fit, tiny_model, tmp_path, new_socket, keep):
+    done = fit(tiny_model, "--out", tmp_path, "--minutes", "0.12")
     assert done.returncode == 0, done.stderr
     reported = re.search(r"acceptance on \d+ unseen prompts: ([\d.]+)%", done.stdout)
     assert float(reported[1]) / 100 > 10 * CHANCE
@@ -43,5 +58,5 @@ def test_the_engine_drafts_with_a_fitted_head(tiny_model, tmp_path, new_socket, 
 def test_a_template_that_it_cannot_use_is_named(tiny_model, tmp_path, template, words):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "chat_template.jinja").write_text(template)
-    done = fit(folder, "--out", tmp_path / "head")
-    assert done.returncode == 1 and words in done.stderr
+    with pytest.raises(ToolError, match=words):
+        Fitter(folder).write_chats(deadline=0)

@@ -31,7 +31,7 @@ SPANS = st.lists(NUMBERS, min_size=4, max_size=4)
 
 
 def damaged(valid):
-    """A message with some fields replaced, or bytes that are none."""
+    """Generates the message with some fields replaced, or bytes that are no message at all."""
     changes = st.dictionaries(st.sampled_from(sorted(valid)), ANYTHING, max_size=2)
     return changes.map(lambda fields: msgpack.encode(valid | fields)) | st.binary(max_size=40)
 
@@ -51,6 +51,7 @@ def sides(tiny_model, backend, new_socket):
 def context():
     context = zmq.Context()
     context.rcvtimeo = 60_000
+    context.linger = 0  # or a closed socket's undelivered message would block `destroy` for ever
     yield context
     context.destroy(linger=0)
 
@@ -106,7 +107,7 @@ def test_a_false_peer_changes_no_block_outside_the_pull(sides, context, data):
     span = wire.Span(0, len(target.layout.tensors), 0, len(LEASED))
     payload = bytes(span.nbytes(target.layout) + data.draw(st.sampled_from([0, 0, -1, 64])))
     pieces = wire.Pieces(span, xxhash.xxh3_64_intdigest(payload))
-    # Its metadata is no agent's, so NIXL has no address to dial.
+    # This metadata is junk, so it gives NIXL no address to connect to.
     located = wire.Located(b"junk", [1 << 40] * len(target.layout.tensors), LEASED, 30)
     first = {"zmq": wire.Agreed(), "nixl": located}[target.owner.launch.config.transfer_backend]
     script = [
@@ -130,7 +131,7 @@ def unattached(tiny_model, new_socket):
     with ExitStack() as stack:
         first = Sides(tiny_model, "zmq", new_socket, stack.enter_context)(cache={})
         contents = first.read()
-        first.cache.close()
+        first.detach()
         yield first.owner.launch.attach_socket, contents
 
 

@@ -1,11 +1,11 @@
-"""Too much, too large and too slow: each gets a quick answer, and costs nobody else."""
+"""Too many requests, too large a body or too slow a client: none may harm other clients."""
 
 import gzip
 import json
 import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing, contextmanager
 
 import psutil
 import pytest
@@ -20,26 +20,41 @@ LONG = {"prompt": "hello", "max_tokens": 200, "ignore_eos": True, "temperature":
 
 
 def cap_memory(server, headroom):
-    """Past this, an allocation fails, which would be a 500 or a dead process."""
+    """Lets the process grow by `headroom` bytes. Past that it would answer 500, or die."""
     process = psutil.Process(server.process.pid)
     limit = process.memory_info().data + headroom
     process.rlimit(psutil.RLIMIT_DATA, (limit, limit))
 
 
-@pytest.fixture(scope="module")
-def served(tiny_model):
+@contextmanager
+def capped_pods(model):
     patient = "--frozen-seconds=600"  # tests stop the engine, to keep its queue full
     small = {"max_sequences": 2, "args": ["--max-waiting", str(CAPACITY - 2), patient]}
-    with (
-        ModelPod(tiny_model, "prefill", **small) as prefill,
-        ModelPod(tiny_model, **small) as decode,
-        Router(prefill, decode, body_budget_bytes=64 << 20) as router,
-    ):
-        router.wait_pods(prefill, decode).complete("warm")
-        cap_memory(router, 192 << 20)
+    with ModelPod(model, "prefill", **small) as prefill, ModelPod(model, **small) as decode:
         for pod in (prefill, decode):
+            pod.wait_ready().complete("warm")
             cap_memory(pod, 384 << 20)
-        yield router, prefill, decode
+        yield prefill, decode
+
+
+@contextmanager
+def capped_router(*pods):
+    with Router(*pods, body_budget_bytes=64 << 20) as router:
+        router.wait_pods(*pods).complete("warm")
+        cap_memory(router, 192 << 20)
+        yield router
+
+
+@pytest.fixture(scope="module")
+def pods(tiny_model):
+    with capped_pods(tiny_model) as started:
+        yield started
+
+
+@pytest.fixture
+def served(pods):
+    with capped_router(*pods) as router:
+        yield router, *pods
 
 
 def send(server, data, **headers):
@@ -97,7 +112,7 @@ def test_at_ten_times_capacity_the_accepted_finish_and_the_rest_may_retry(served
         engine.suspend()
         try:
             calls = [pool.submit(router.post, **LONG) for _ in range(10 * CAPACITY)]
-            # So no 429 waits for the engine.
+            # The engine is stopped, so this shows that no 429 waits for it.
             wait_for(lambda: sum(c.done() for c in calls) >= 9 * CAPACITY, "the refusals")
         finally:
             engine.resume()
@@ -108,24 +123,27 @@ def test_at_ten_times_capacity_the_accepted_finish_and_the_rest_may_retry(served
             assert response.json()["choices"][0]["text"] == expected
         else:
             assert response.headers["Retry-After"] == "1"
-    prefill.wait_idle(), decode.wait_idle()
+    prefill.wait_idle()
+    decode.wait_idle()
 
 
-def test_a_pod_bounds_its_own_queue(served):
-    decode = served[2]
-    with ExitStack() as stack:
-        engine = decode.child("engine")
-        engine.suspend()
-        stack.callback(engine.resume)
-        for _ in range(CAPACITY):
-            stack.enter_context(decode.connection(**LONG))
-        wait_for(lambda: decode.post(prompt=[]).status_code == 429, "the pod to be full")
-        assert decode.get("/readyz").ok
-    wait_for(lambda: decode.post(**LONG).ok, "room")
+def test_a_pod_bounds_its_own_queue(pods):
+    decode = pods[1]
+    engine = decode.child("engine")
+    engine.suspend()
+    try:
+        with decode.full_queue(CAPACITY, **LONG):
+            assert decode.get("/readyz").ok
+    finally:
+        engine.resume()
+    # A request for the whole capacity fits only when every place has come back.
+    wait_for(lambda: decode.post(prompt="hello", n=CAPACITY).ok, "room")
 
 
-def test_a_flood_of_huge_prompts_stays_under_the_cap_and_others_are_served(served):
-    router, _, decode = served
+def test_a_flood_of_huge_prompts_stays_under_the_cap_and_others_are_served(tiny_model, keep):
+    """These pods are the test's own, so that no other test's memory counts against their caps."""
+    prefill, decode = keep(capped_pods(tiny_model))
+    router = keep(capped_router(prefill, decode))
     huge = json.dumps({"prompt": "a b " * 3_000_000}).encode()
     expected = router.complete("hello")
     with ThreadPoolExecutor(40) as pool:
@@ -139,7 +157,7 @@ def test_a_flood_of_huge_prompts_stays_under_the_cap_and_others_are_served(serve
 
 
 def unread_stream(server):
-    """It asks for more than the kernel's buffers take."""
+    """Opens a stream that is larger than the kernel's buffers, and reads none of it."""
     sock = socket.socket()
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
     sock.connect((HOST, server.port))

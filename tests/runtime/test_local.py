@@ -37,11 +37,17 @@ def local(tmp_path, keep):
     return start
 
 
-@pytest.mark.parametrize(("prefills", "stop"), [(1, signal.SIGINT), (0, signal.SIGTERM)])
-def test_it_serves_and_stops_clean(local, tiny_model, prefills, stop):
-    server = local(tiny_model, prefill={"gpus": 0, "replicas": prefills}).wait_ready()
+@pytest.mark.parametrize(
+    ("prefills", "transport", "stop"), [(1, "nixl", signal.SIGINT), (0, "zmq", signal.SIGTERM)]
+)
+def test_it_serves_as_the_spec_says_and_stops_clean(local, tiny_model, prefills, transport, stop):
+    spec = {"transfer": {"backend": transport}, "router": {"minHandoffChars": 0}}
+    server = local(tiny_model, prefill={"gpus": 0, "replicas": prefills}, **spec).wait_ready()
     assert server.get("/v1/models").json()["data"][0]["id"] == "tiny"
     assert len(server.complete("hello", model="tiny")["token_ids"]) == 24
+    status = decode_status(server)
+    assert status["cache"]["transport"].startswith(transport)
+    assert status["counters"]["pullsDone"] == prefills
 
     descendants = psutil.Process(server.process.pid).children(recursive=True)
     assert len(descendants) == 1 + 3 * (1 + prefills)
@@ -50,13 +56,9 @@ def test_it_serves_and_stops_clean(local, tiny_model, prefills, stop):
     assert not any(process.is_running() for process in descendants)
 
 
-def test_the_specs_transfer_backend_is_the_one_in_use(local, tiny_model):
-    server = local(tiny_model, transfer={"backend": "nixl"}, router={"minHandoffChars": 0})
-    server.wait_ready().complete("hello")
+def decode_status(server):
     decode = re.search(r"decode-0 is at (\S+)", server.log)[1]
-    status = requests.get(f"{decode}/status", timeout=60).json()
-    assert status["cache"]["transport"].startswith("nixl")
-    assert status["counters"]["pullsDone"] == 1
+    return requests.get(f"{decode}/status", timeout=60).json()
 
 
 def test_a_pod_that_fails_ends_it_with_the_cause(local, tmp_path):
@@ -90,10 +92,9 @@ def test_explain_needs_no_weights_and_local_then_shows_progress_and_agrees(
 
     hub.weights_may_go.set()
     assert re.search(r"loading weights: \d+%", server.wait_ready().log)
-    decode = re.search(r"decode-0 is at (\S+)", server.log)[1]
-    cache = requests.get(f"{decode}/status", timeout=60).json()["cache"]
+    cache = decode_status(server)["cache"]
     asked, fp8 = (re.split(r"   +", line) for line in text.splitlines()[2:4])
     tokens = cache["blocks"] * cache["blockSize"]
     # K and V of 3 layers, 2 heads each, of 16 values: 4 bytes each, or 1 and a scale of 4.
-    assert asked[4:] == ["auto *", "768", "2 MiB", f"{tokens:,}", str(tokens // 512)]
+    assert asked[4:] == ["auto *", "768", "2.0 MiB", f"{tokens:,}", str(tokens // 512)]
     assert fp8[4:6] == ["block_wise_fp8", "240"]

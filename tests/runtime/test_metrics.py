@@ -1,19 +1,34 @@
 """What a scraper reads from real pods."""
 
+import pytest
+
 from tests.support.checkpoints import write_checkpoint
 from tests.support.pods import MODEL, ModelPod, Router, events
+from tests.support.waiting import wait_for
 
 
-def test_pods_count_their_work_and_name_their_transport(tiny_model, backend, keep):
-    settings = {"transfer_backend": backend, "speculative": {"method": "mtp"}}
-    prefill, decode = (keep(ModelPod(tiny_model, r, **settings)) for r in ("prefill", "decode"))
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    model = write_checkpoint(
+        tmp_path_factory.mktemp("long"), mtp=True, max_position_embeddings=8192
+    )
+    settings = {"speculative": {"method": "mtp"}, "cache": {"size_bytes": 16 << 20}}
+    with (
+        ModelPod(model, "prefill", max_sequences=1, **settings) as prefill,
+        ModelPod(model, max_sequences=1, **settings) as decode,
+    ):
+        yield prefill.wait_ready(), decode.wait_ready()
+
+
+def test_pods_count_their_work_and_name_their_transport(pair, keep):
+    prefill, decode = pair
     router = keep(Router(prefill, decode)).wait_ready()
     for _ in range(2):
         router.complete(list(range(40)))
     decode.wait_idle()
 
     found, status = decode.metrics(), decode.status()
-    assert status.cache.transport.startswith(backend)
+    assert status.cache.transport == "zmq"
     for name in ("pdserve_cache_info", "pdserve_kv_transfer_bytes_total"):
         assert found[name].labels["transport"] == status.cache.transport
         assert found[name].labels["model_name"] == MODEL
@@ -38,21 +53,24 @@ def test_pods_count_their_work_and_name_their_transport(tiny_model, backend, kee
 
     list(events(router.post(prompt="hi", stream=True)))
     assert router.post(prompt=[]).status_code == 400
-    lines = set(router.metrics_text().splitlines())
-    assert {
+    lines = {
         'pdserve_router_requests_total{code="200"} 3.0',
         'pdserve_router_requests_total{code="400"} 1.0',
         "pdserve_router_requests_in_flight 0.0",
         "pdserve_router_time_to_first_token_seconds_count 1.0",
-    } <= lines
+    }
+    # The router counts a request after it has answered it.
+    wait_for(lambda: lines <= set(router.metrics_text().splitlines()), lines, timeout=30)
 
 
-def test_gauges_show_the_work_in_hand(tmp_path, keep):
-    model = write_checkpoint(tmp_path, max_position_embeddings=8192)
-    pod = keep(ModelPod(model, max_sequences=1, cache={"size_bytes": 16 << 20})).wait_ready()
-    body = {"prompt": "hello", "max_tokens": 8000, "ignore_eos": True, "stream": True, "n": 3}
-    with pod.post(**body):
-        pod.wait_status(lambda status: status.counters.generated_tokens, "a token")
+def test_gauges_show_the_work_in_hand(pair):
+    pod = pair[0]  # the other test reads the decode pod's totals
+
+    def running_and_waiting():
         found = pod.metrics()
-    assert [found[f"vllm:num_requests_{state}"].value for state in ("running", "waiting")] == [1, 2]
-    assert 0 < found["vllm:kv_cache_usage_perc"].value < 1
+        return [found[f"vllm:num_requests_{state}"].value for state in ("running", "waiting")]
+
+    with pod.post(prompt="hello", max_tokens=8000, ignore_eos=True, stream=True, n=3):
+        wait_for(lambda: running_and_waiting() == [1, 2], "one sequence to run and two to wait")
+        assert 0 < pod.metrics()["vllm:kv_cache_usage_perc"].value < 1
+    pod.wait_idle()

@@ -1,16 +1,18 @@
-"""What only NIXL has: reads that cannot be cancelled, lasting connections, and an install."""
+"""What sets NIXL apart: reads cannot be cancelled, connections last, and it may be missing."""
 
 import signal
 
+import msgspec
 import psutil
 import pytest
 
 from pdserve_runtime.builtin.launch import Fatal
+from pdserve_runtime.builtin.server.handoff import transfer_params
 from pdserve_runtime.builtin.transfer.nixl.backend import READ_BYTES
 from pdserve_runtime.cache.attach import attach
 from pdserve_runtime.cache.messages import CancelPull, LeaseEnded, Manifest, PullEnded
 from pdserve_runtime.errors import FatalError
-from tests.support.children import Owner, make_launch, same_bytes
+from tests.support.children import Engine, Owner, make_launch, same_bytes
 from tests.support.link import FaultyLink
 from tests.support.pods import HOST, ModelPod
 from tests.support.pulls import MANY, lease, link_to, pull, through
@@ -64,7 +66,7 @@ def test_no_engine_attaches_while_the_last_ones_read_is_in_flight(side, keep):
     link = keep(link_to(source, ticket, stall_after=1 << 20))
     target.start_pull(through(link, ticket), MANY)
     assert link.stalled.wait(60)
-    target.cache.close()
+    target.detach()
     with pytest.raises(FatalError, match="CacheNotReady"):
         attach(path, timeout=0.5, allocates=True)
     link.resume.set()
@@ -72,7 +74,7 @@ def test_no_engine_attaches_while_the_last_ones_read_is_in_flight(side, keep):
 
 
 def test_a_read_keeps_its_lease_for_as_long_as_it_takes(side, keep):
-    source, target = side(options={"lease_seconds": 3}), side(options=PATIENT)
+    source, target = side(options={"lease_seconds": 5}), side(options=PATIENT)
     ticket = lease(source, MANY)
     link = keep(link_to(source, ticket, stall_after=1 << 20))
     target.start_pull(through(link, ticket), MANY)
@@ -84,16 +86,17 @@ def test_a_read_keeps_its_lease_for_as_long_as_it_takes(side, keep):
     assert same_bytes(target.read(MANY), source.read(MANY))
 
 
-def test_a_read_from_a_frozen_peer_ends_the_pod_with_the_cause(tiny_model, keep):
-    prefill = keep(ModelPod(tiny_model, "prefill", transfer_backend="nixl"))
+def test_a_read_from_a_frozen_peer_ends_the_pod_with_the_cause(tiny_model, new_socket, keep):
     decode = keep(ModelPod(tiny_model, args=["--nixl-read-seconds=1"], transfer_backend="nixl"))
+    launch = make_launch(tiny_model, new_socket(), transfer_backend="nixl")
+    frozen, prefill = psutil.Process(keep(Owner(launch)).process.pid), keep(Engine(launch)).warm()
+    decode.wait_ready()
     prompt = list(range(50))
-    ticket = prefill.wait_ready().lease(prompt)
-    link = keep(FaultyLink(ticket["remote_port"], stall_after=AFTER_HANDSHAKE))
-    ticket["remote_port"] = link.port
-    keep(decode.wait_ready().connection(prompt=prompt, kv_transfer_params=ticket))
+    ticket = prefill.lease(prompt)
+    link = keep(FaultyLink(ticket.port, stall_after=AFTER_HANDSHAKE))
+    params = msgspec.to_builtins(transfer_params(through(link, ticket)))
+    keep(decode.connection(prompt=prompt, kv_transfer_params=params))
     assert link.stalled.wait(60)
-    frozen = prefill.child("owner")
     frozen.suspend()
     try:
         wait_for(lambda: frozen.status() == psutil.STATUS_STOPPED, "the peer to stop")

@@ -15,9 +15,11 @@ QUESTIONS = [
 TOKENS = 32
 
 
-def start(keep, role, dtype):
+def start(keep, role, dtype, *args):
+    # An engine warms up at these limits, so small ones make its start short.
+    limits = {"max_length": 96, "max_sequences": len(QUESTIONS)}
     cache = {"dtype": dtype, "size_bytes": 64 << 20}
-    return keep(ModelPod(reference.smollm_folder(), role, max_length=256, cache=cache))
+    return keep(ModelPod(reference.smollm_folder(), role, args=args, cache=cache, **limits))
 
 
 def ask(server, question, *, stream=False):
@@ -61,11 +63,11 @@ def test_greedy_text_equals_that_of_transformers(keep):
 
 
 def test_under_fp8_two_pods_equal_one(keep):
-    prefill, decode, alone = (
-        start(keep, role, "block_wise_fp8") for role in ("prefill", "decode", "decode")
-    )
+    """The prefill pod also answers alone. With no prefix cache, it computes each prompt afresh."""
+    prefill = start(keep, "prefill", "block_wise_fp8", "--prefix-cache=false")
+    decode = start(keep, "decode", "block_wise_fp8")
     router = keep(Router(prefill, decode)).wait_ready()
     answers = [ask(router, question) for question in QUESTIONS]
-    assert answers == [ask(alone.wait_ready(), question) for question in QUESTIONS]
-    assert "Paris" in answers[0]
     assert_transferred(prefill, decode, len(QUESTIONS))
+    assert answers == [ask(prefill, question) for question in QUESTIONS]
+    assert "Paris" in answers[0]

@@ -1,15 +1,20 @@
 """What a pod does when its processes die, and when it cannot start."""
 
-import os
+import select
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+from pathlib import Path
 
 import psutil
 import pytest
 
+from pdserve_runtime.cache.messages import Manifest
 from tests.support.checkpoints import write_checkpoint
 from tests.support.children import Engine, Owner, make_launch
+from tests.support.engine_faults import wait_stopped
 from tests.support.pods import HOST, ModelPod, events, holding
 from tests.support.waiting import wait_for
 
@@ -23,30 +28,25 @@ def gone(process):
         return True
 
 
-def test_a_killed_engine_is_replaced_on_the_same_cache(tiny_model, keep):
-    pod = keep(ModelPod(tiny_model)).wait_ready()
+def test_a_killed_engine_fails_its_stream_and_is_replaced_on_the_same_cache(
+    tiny_model, faults, keep
+):
+    pod = keep(ModelPod(tiny_model, args=["--frozen-seconds=600"], env=faults.env)).wait_ready()
     before, answer, owner = pod.status(), pod.complete("hello"), pod.child("owner")
-    pod.child("engine").kill()
+    faults.hold_starts().arm("stop")
+    stream = events(pod.post(prompt="a", ignore_eos=True, stream=True))
+    next(stream)
+    wait_stopped(pod).child("engine").kill()
+    assert "the engine stopped" in list(stream)[-1]["error"]["message"]
 
     during = pod.status(after=before.version)
     assert (during.phase, during.cache.incarnation) == ("Recovering", before.cache.incarnation)
     assert pod.get("/readyz").status_code == 503
 
-    pod.wait_ready()
-    assert pod.complete("hello") == answer
+    faults.release_starts()
+    assert pod.wait_ready().complete("hello") == answer
     assert pod.child("owner") == owner
     assert pod.status().counters.engine_restarts == 1
-
-
-def test_a_stream_whose_engine_dies_ends_in_an_error(tmp_path, keep):
-    model = write_checkpoint(tmp_path, max_position_embeddings=20_000)
-    pod = keep(
-        ModelPod(model, cache={"size_bytes": 16 * MIB}, args=["--prefill-chunk=8"])
-    ).wait_ready()
-    stream = events(pod.post(prompt="a", max_tokens=19_000, ignore_eos=True, stream=True))
-    next(stream)
-    pod.child("engine").kill()
-    assert "the engine stopped" in list(stream)[-1]["error"]["message"]
 
 
 def test_a_killed_owner_ends_the_pod(tiny_model, keep):
@@ -58,15 +58,15 @@ def test_a_killed_owner_ends_the_pod(tiny_model, keep):
 
 
 def test_an_idle_engine_lets_go_of_a_dead_owners_memory(tiny_model, new_socket, keep):
-    """By itself: no supervisor is here to end it."""
+    """No supervisor runs here, so the engine must notice the death and end by itself."""
     launch = make_launch(tiny_model, new_socket())
     owner, engine = keep(Owner(launch)), keep(Engine(launch)).warm()
     owner.process.kill()
     assert engine.process.wait(60) == 1
 
 
-def test_an_engine_that_keeps_dying_ends_the_pod(tiny_model, keep):
-    pod = keep(ModelPod(tiny_model, env=holding("started")))
+def test_an_engine_that_keeps_dying_ends_the_pod(tiny_model, no_engine, keep):
+    pod = keep(ModelPod(tiny_model, env=no_engine))
     for restarts in range(3):
         pod.wait_status(
             lambda s, n=restarts: s.counters.engine_restarts == n and "restarting" not in s.stage,
@@ -97,26 +97,35 @@ def test_a_killed_supervisor_leaves_no_orphan(tiny_model, tmp_path_factory, keep
 
 
 def test_a_held_probe_and_a_long_poll_answer_with_the_signal(tiny_model, keep):
-    pod = keep(ModelPod(tiny_model, env=holding("exported")))
+    # The usual hold of 2 s could run out while a busy machine warms the engine up.
+    pod = keep(ModelPod(tiny_model, env=holding("exported") | {"PDSERVE_TEST_READY_HOLD": "600"}))
     stage = "owner: about to signal cache-ready; engine: waiting for the cache"
     waiting = pod.wait_status(lambda status: status.stage == stage, stage)
-    assert pod.status(after=waiting.version, wait=0.05).version == waiting.version
+    probe = keep(closing(HTTPConnection(HOST, pod.port, timeout=120)))
+    probe.request("GET", "/readyz")
+    assert pod.status(after=waiting.version, wait=0.2).version == waiting.version
     assert pod.get("/status", wait="soon").status_code == 400
+    assert not select.select([probe.sock], [], [], 0)[0], "the probe was not held"
+
     with ThreadPoolExecutor() as pool:
         poll = pool.submit(pod.status, after=waiting.version)
         pod.child("owner").send_signal(signal.SIGUSR1)
         assert poll.result().version != waiting.version
-    assert pod.wait_ready().status().cache is not None
+    assert probe.getresponse().status == 200
+    assert pod.status().cache.bytes == arena_file(pod.child("owner")).st_size
 
 
-def test_the_committed_bytes_are_those_planned(tiny_model, cache_kind, keep):
-    pod = keep(ModelPod(tiny_model, **cache_kind))
-    cache = pod.wait_status(lambda status: status.cache, "the cache").cache
-    descriptors = f"/proc/{pod.child('owner').pid}/fd"
-    links = [entry.path for entry in os.scandir(descriptors)]
-    (arena, *_) = (os.stat(link) for link in links if "pdserve-kv" in os.readlink(link))  # noqa: PTH115, PTH116
-    assert arena.st_size == cache.bytes <= arena.st_blocks * 512
-    assert 0.99 * 2 * MIB < cache.bytes <= 2 * MIB
+def arena_file(owner):
+    links = Path(f"/proc/{owner.pid}/fd").iterdir()
+    return next(link.stat() for link in links if "pdserve-kv" in link.resolve().name)
+
+
+def test_the_committed_bytes_are_those_planned(tiny_model, new_socket, cache_kind, keep):
+    owner = keep(Owner(make_launch(tiny_model, new_socket(), **cache_kind)))
+    planned = owner.expect(Manifest).layout.nbytes
+    arena = arena_file(owner.process)
+    assert arena.st_size == planned <= arena.st_blocks * 512
+    assert 0.99 * 2 * MIB < planned <= 2 * MIB
 
 
 @pytest.mark.parametrize(

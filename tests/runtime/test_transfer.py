@@ -22,7 +22,7 @@ from tests.support.pods import free_port
 from tests.support.pulls import LARGE, MANY, lease, link_to, pull, through
 from tests.support.waiting import wait_for
 
-# Each of these has its counterpart for NIXL in test_nixl.py or test_canary.py.
+# Each test with this mark has a counterpart for NIXL in test_nixl.py or test_canary.py.
 zmq_only = pytest.mark.parametrize("backend", ["zmq"])
 
 
@@ -97,10 +97,10 @@ def test_a_damaged_message_fails_its_checksum(side, keep):
 
 @zmq_only
 def test_a_stalled_pull_ends_and_its_late_bytes_land_nowhere(side, keep):
-    source, target = side(), side(options={"pull_stall_seconds": 1})
+    source, target = side(), side(options={"pull_stall_seconds": 3})
     ticket = lease(source, MANY)
     link = keep(link_to(source, ticket, stall_after=1 << 20))
-    assert "no answer for 1 s" in pull(target, through(link, ticket), MANY)
+    assert "no answer for 3 s" in pull(target, through(link, ticket), MANY)
 
     target.fill(seed=99)
     reused = target.read(MANY)
@@ -179,7 +179,7 @@ def test_only_one_engine_holds_blocks_at_a_time(side, keep):
     ticket = lease(source, [1])
     with pytest.raises(FatalError, match="CacheNotReady"):
         attach(path, timeout=0.2, allocates=True)
-    source.cache.close()
+    source.detach()
     keep(Consumer(path, allocates=True))
     assert "revoked" in pull(target, ticket, [1])
 

@@ -4,7 +4,6 @@ import itertools
 import os
 import select
 import socket
-import subprocess
 import sys
 import time
 
@@ -16,6 +15,7 @@ from pdserve_runtime.builtin.options import Options
 from pdserve_runtime.cache.attach import attach
 from pdserve_runtime.cache.messages import GrantLease, Manifest, StartPull
 from pdserve_runtime.process.channel import Channel
+from tests.support import forks
 from tests.support.pods import pod_config
 
 DIGEST = b"a prompt"
@@ -39,7 +39,7 @@ class Inbox:
         self._unread = []
 
     def expect(self, kind, timeout=120):
-        """The next message of that class. Earlier ones of other classes are dropped."""
+        """Returns the next message of that class. Earlier ones of other classes are dropped."""
         deadline = time.monotonic() + timeout
         while True:
             while self._unread:
@@ -56,12 +56,11 @@ class Child(Inbox):
     def __init__(self, name, incoming, launch, env=None):
         self.launch = launch
         ours, theirs = socket.socketpair()
+        # The child's argument is the number of its channel, which is its standard input here.
+        command = [sys.executable, "-m", f"pdserve_runtime.builtin.{name}", "0"]
+        env = os.environ | {LAUNCH_ENV: launch.model_dump_json()} | (env or {})
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", f"pdserve_runtime.builtin.{name}", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {LAUNCH_ENV: launch.model_dump_json()} | (env or {}),
-            )
+            self.process = forks.start(command, env, stdin=theirs)
         super().__init__(Channel(ours, incoming | Fatal | Crash))
 
     def __enter__(self):
@@ -92,6 +91,17 @@ class Engine(Child):
         self.expect(Warm)
         return self
 
+    def next_report(self):
+        """Waits for a report, keeps it as `report`, and adds its counts to `counted`."""
+        self.report = self.expect(StepReport)
+        for name, count in self.report.counted.items():
+            self.counted[name] = self.counted.get(name, 0) + count
+        return self.report
+
+    def lease(self, prompt):
+        """Prefills the prompt, and returns the ticket for its KV."""
+        return self.run([prompt], wants_lease=True)[0][-1].ticket
+
     def run(self, prompts, *, wants_lease=False, ticket=None, **sampling):
         """Submits the prompts together, and returns the outputs of each."""
         rules = Sampling(**{"max_tokens": 24} | sampling)
@@ -100,10 +110,7 @@ class Engine(Child):
             self.channel.send(Submit(request_id, prompt, rules, wants_lease, ticket))
         self.counted = {}
         while not all(own and (own[-1].finish or own[-1].error) for own in outputs.values()):
-            report = self.expect(StepReport)
-            for name, count in report.counted.items():
-                self.counted[name] = self.counted.get(name, 0) + count
-            for output in report.outputs:
+            for output in self.next_report().outputs:
                 outputs[output.id].append(output)
         return list(outputs.values())
 
@@ -116,10 +123,11 @@ def token_ids(outputs):
 
 
 class Consumer(Inbox):
-    """The test itself, attached. With `allocates`, it leases and pulls as an engine would."""
+    """The test, attached to a cache. With `allocates`, it leases and pulls as an engine would."""
 
     def __init__(self, socket_path, *, allocates=False):
         self.cache = attach(socket_path, 60, allocates=allocates)
+        self._attached = True
         self.layout = self.cache.manifest.layout
         self._ids = itertools.count()
         super().__init__(self.cache.owner)
@@ -128,7 +136,12 @@ class Consumer(Inbox):
         return self
 
     def __exit__(self, *_):
-        self.cache.close()
+        self.detach()
+
+    def detach(self):
+        if self._attached:
+            self._attached = False
+            self.cache.close()
 
     def read(self, blocks=None):
         blocks = np.arange(self.layout.blocks) if blocks is None else np.array(blocks)
@@ -139,7 +152,7 @@ class Consumer(Inbox):
         return pieces
 
     def fill(self, seed):
-        """Random bytes everywhere, NaNs among them."""
+        """Overwrites every block with random bytes, some of which read as NaN."""
         rng = np.random.default_rng(seed)
         for tensor in self.layout.tensors:
             junk = rng.integers(0, 256, (self.layout.blocks, tensor.piece_bytes), np.uint8)

@@ -1,14 +1,15 @@
 """Real supervisors and routers on loopback."""
 
+import functools
 import itertools
 import json
 import os
+import select
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -23,21 +24,32 @@ from pdserve_runtime.contract import (
     RouterStatus,
     StaticDiscovery,
 )
-from pdserve_runtime.process.host import die_with_parent
 from pdserve_runtime.process.logs import FORMAT_ENV
+from tests.support import forks
 from tests.support.waiting import wait_for
 
 HOST = "127.0.0.1"
 MODEL = "tiny"
 HOLDS = Path(__file__).parent / "holds"
-# Below the range that the kernel hands out, and apart for each pytest worker, so that nothing
-# takes a port between our choosing it and the server's binding it.
-_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-_ports = itertools.cycle(range(12_000 + 1000 * _WORKER, 13_000 + 1000 * _WORKER))
+# Below Kubernetes' node ports, and the ports that the kernel hands out.
+_PORT_RANGES = [range(first, first + 500) for first in range(16_000, 30_000, 500)]
+
+
+@functools.cache
+def _own_ports():
+    """Claims a range of ports by holding its first one for as long as this process lives.
+
+    Otherwise another worker or test run could take a port before the server that it is for binds.
+    """
+    for ports in _PORT_RANGES:
+        with suppress(OSError):
+            return socket.create_server((HOST, ports[0])), itertools.cycle(ports[1:])
+    raise OSError("every range of ports is taken")
 
 
 def free_port():
-    for port in itertools.islice(_ports, 1000):
+    _, ports = _own_ports()
+    for port in itertools.islice(ports, 500):
         with suppress(OSError), socket.create_server((HOST, port)):
             return port
     raise OSError("no free port")
@@ -64,12 +76,6 @@ def holding(*stages):
     return {"PYTHONPATH": str(HOLDS), "PDSERVE_TEST_HOLD": ",".join(stages)}
 
 
-def _be_stoppable():
-    die_with_parent()
-    # A script's background job ignores SIGINT, and its children inherit that.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
 class Server:
     """A process with an OpenAI endpoint. As a context manager, it is stopped on the way out."""
 
@@ -77,13 +83,8 @@ class Server:
         self.port = port
         self.url = f"http://{HOST}:{port}"
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen(
-            command,
-            env=os.environ | {FORMAT_ENV: "text"} | (env or {}),
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            preexec_fn=_be_stoppable,
-        )
+        env = os.environ | {FORMAT_ENV: "text"} | (env or {})
+        self.process = forks.start(command, env, output=self._log)
 
     def __enter__(self):
         return self
@@ -105,7 +106,7 @@ class Server:
         return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
 
     def get(self, path, **params):
-        """None while nothing listens."""
+        """Returns None while nothing listens."""
         assert self.process.poll() is None, f"the process ended:\n{self.log}"
         with suppress(requests.ConnectionError):
             return requests.get(self.url + path, params=params, timeout=60)
@@ -128,8 +129,20 @@ class Server:
         sock.sendall(raw_request(body))
         return sock
 
+    @contextmanager
+    def full_queue(self, room, **body):
+        """Sends one request more than there is `room` for, and waits until one is refused.
+
+        The others have then all been taken in. Their clients leave at the end of the block.
+        """
+        with ExitStack() as stack:
+            sockets = [stack.enter_context(self.connection(**body)) for _ in range(room + 1)]
+            (refused,) = select.select(sockets, [], [], 120)[0]
+            assert b" 429 " in refused.recv(100)
+            yield
+
     def complete(self, prompt, **body):
-        """The one choice of a greedy completion, with its token ids."""
+        """Returns the one choice of a greedy completion, with its token ids."""
         defaults = {"temperature": 0, "max_tokens": 24, "return_token_ids": True}
         response = self.post(prompt=prompt, **defaults | body)
         assert response.status_code == 200, response.text
@@ -154,7 +167,7 @@ class ModelPod(Server):
         self.wait_status(lambda s: s.cache.free_blocks == s.cache.blocks, "every block to be free")
 
     def child(self, name):
-        """The process of "owner" or "engine"."""
+        """Returns the pod's "owner" or "engine" process."""
 
         def find():
             for child in psutil.Process(self.process.pid).children():
@@ -169,12 +182,13 @@ class ModelPod(Server):
         return Path(json.loads(self.child("owner").environ()["PDSERVE_LAUNCH"])["attach_socket"])
 
     def lease(self, prompt):
-        """The prefill leg: what a router would pass on to a decode pod."""
+        """Prefills the prompt, and returns the fields that let a decode pod pull its KV."""
         response = self.post(prompt=prompt, kv_transfer_params={"do_remote_decode": True})
         assert response.status_code == 200, response.text
         return response.json()["kv_transfer_params"]
 
     def fatal_cause(self):
+        """Waits for the pod to fail, and returns the cause in its last log line."""
         assert self.process.wait(120) == 1
         return self.log.strip().splitlines()[-1].partition("ERROR supervisor: ")[2]
 
@@ -195,11 +209,11 @@ class Router(Server):
         return requests.get(f"http://{HOST}:{self.config.admin_port}/metrics", timeout=60).text
 
     def counts(self):
-        """The counters that are not 0."""
+        """Returns the counters that are not 0."""
         return {name: value for name, value in self.status().counters if value}
 
     def wait_pods(self, *pods):
-        """Until it would send to exactly these."""
+        """Waits until these are exactly the pods that the router would send requests to."""
         self.wait_ready("/livez")
         expected = sorted(f"{HOST}:{pod.port}" for pod in pods)
         wait_for(lambda: self.status().pods == expected, f"the router to use {expected}")
@@ -231,7 +245,7 @@ def samples(text):
 
 
 def events(response):
-    """The JSON events of a stream, which must end as OpenAI's do."""
+    """Yields the JSON events of a stream, which must end with [DONE]."""
     assert response.status_code == 200, response.text
     for line in response.iter_lines():
         if line == b"data: [DONE]":

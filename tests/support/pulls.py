@@ -8,11 +8,13 @@ from pdserve_runtime.cache.messages import LeaseGranted, PullEnded
 from tests.support.children import Consumer, Owner, make_launch
 from tests.support.ucx import faulty_link
 
-MANY = list(range(1500))  # more messages than a zmq pull keeps in flight
+MANY = list(range(1500))  # these blocks take more messages than a zmq pull keeps in flight
 LARGE = {"size_bytes": 16 << 20}
 
 
 class Sides:
+    """Makes the two sides of a pull: each is an owner, with the test attached as its engine."""
+
     def __init__(self, model, backend, new_socket, keep):
         self._model, self._new_socket, self._keep = model, new_socket, keep
         self._defaults = {"cache": LARGE, "transfer_backend": backend}
@@ -22,7 +24,7 @@ class Sides:
         """Starts an owner, and attaches to it with junk in every block."""
         launch = make_launch(model or self._model, self._new_socket(), **self._defaults | fields)
         owner = self._keep(Owner(launch, env))
-        consumer = Consumer(launch.attach_socket, allocates=True)
+        consumer = self._keep(Consumer(launch.attach_socket, allocates=True))
         consumer.owner = owner
         consumer.fill(next(self._seeds))
         return consumer

@@ -1,9 +1,10 @@
-"""Holds a cache owner at stages of its start, each until it gets SIGUSR1.
+"""Holds or faults a pod's processes. Put this folder on PYTHONPATH, and set any of these:
 
-Put this folder on PYTHONPATH and list the stages in PDSERVE_TEST_HOLD, with commas: started,
-planned, allocated, exported. The owner reports a stage before it waits, so /status shows it.
-
-PDSERVE_TEST_SLOW_STEP makes an engine compute that many seconds for each request, or "deadlock".
+PDSERVE_TEST_HOLD: the stages at which the cache owner waits for SIGUSR1, with commas: started,
+    planned, allocated, exported. It reports a stage before it waits, so /status shows it.
+PDSERVE_TEST_TRANSFER_FAULT: the file that `faulty_transfers` reads.
+PDSERVE_TEST_ENGINE_FAULTS: the folder that `faulty_engine` reads.
+PDSERVE_TEST_READY_HOLD: for how many seconds the supervisor holds /readyz open.
 """
 
 import os
@@ -24,26 +25,17 @@ if "pdserve_runtime.builtin.owner" in sys.orig_argv and "PDSERVE_TEST_HOLD" in o
 
     owner.report = report_and_hold
 
-if "pdserve_runtime.builtin.engine" in sys.orig_argv and "PDSERVE_TEST_SLOW_STEP" in os.environ:
-    import threading
-    import time
-
-    from pdserve_runtime.builtin.engine.sequence import Sequence
-
-    create, slow = Sequence.__init__, os.environ["PDSERVE_TEST_SLOW_STEP"]
-
-    def create_slowly(self, request, *rest):
-        create(self, request, *rest)
-        if any(request.prompt):  # the warm-up's prompts are zeros
-            if slow == "deadlock":
-                threading.Event().wait()
-            end = time.monotonic() + float(slow)
-            while time.monotonic() < end:
-                pass
-
-    Sequence.__init__ = create_slowly
-
 if "pdserve_runtime.builtin.owner" in sys.orig_argv and "PDSERVE_TEST_TRANSFER_FAULT" in os.environ:
     import faulty_transfers
 
     faulty_transfers.install(os.environ["PDSERVE_TEST_TRANSFER_FAULT"])
+
+if "pdserve_runtime.builtin.engine" in sys.orig_argv and "PDSERVE_TEST_ENGINE_FAULTS" in os.environ:
+    import faulty_engine
+
+    faulty_engine.install(os.environ["PDSERVE_TEST_ENGINE_FAULTS"])
+
+if "pdserve_runtime.supervisor" in sys.orig_argv and "PDSERVE_TEST_READY_HOLD" in os.environ:
+    from pdserve_runtime.pod import probes
+
+    probes.READY_HOLD_SECONDS = float(os.environ["PDSERVE_TEST_READY_HOLD"])
