@@ -15,6 +15,12 @@ from pdserve_dev.progress import say, step
 
 BACKEND_FILE = paths.STATE / "backend"
 
+# Flags of kube-controller-manager. Both default to 15 s, which tests would spend waiting.
+QUICK_CONTROLLERS = {
+    "pvclaimbinder-sync-period": "1s",
+    "horizontal-pod-autoscaler-sync-period": "1s",
+}
+
 _READY_FILE = paths.STATE / "ready"
 _LOCK_FILE = paths.CACHE / "cluster.lock"
 

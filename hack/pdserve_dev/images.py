@@ -5,11 +5,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from pdserve_dev import caching
 from pdserve_dev.pip_settings import PipSettings
 
 # By Dockerfile target. hack/dev-values.yaml gives the chart the same names.
 TAGS = {target: f"localhost/pdserve/{target}:dev" for target in ("operator", "runtime")}
 PREVIOUS_TAGS = {target: f"localhost/pdserve/{target}:previous" for target in TAGS}
+
+
+def source_digest(source: Path) -> str:
+    """A digest of all that a build reads. .dockerignore admits each such path with a `!` line."""
+    rules = (source / ".dockerignore").read_text().splitlines()
+    names = ["Dockerfile", ".dockerignore", *(rule[1:] for rule in rules if rule.startswith("!"))]
+    files = sorted(
+        path.relative_to(source)
+        for name in names
+        for root in source.glob(name)
+        for path in (root, *root.rglob("*"))
+        if path.is_file() and "__pycache__" not in path.parts
+    )
+    return caching.digest([(str(file), (source / file).read_bytes()) for file in files])
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 
 from pdserve_dev import commands, conda, images, paths
-from pdserve_dev.cluster import Cluster
+from pdserve_dev.cluster import QUICK_CONTROLLERS, Cluster
 from pdserve_dev.commands import Command
 from pdserve_dev.progress import say, step, wait_for
 
@@ -71,10 +71,16 @@ class KindCluster(Cluster):
     def _start(self) -> None:
         self._stop()  # a node outlives a deleted cache folder
         shared = {"hostPath": str(paths.SHARED), "containerPath": str(paths.SHARED)}
+        # kind 0.31 writes kubeadm's v1beta3, in which extraArgs is a map.
+        patch = {
+            "kind": "ClusterConfiguration",
+            "controllerManager": {"extraArgs": QUICK_CONTROLLERS},
+        }
         config = {
             "apiVersion": "kind.x-k8s.io/v1alpha4",
             "kind": "Cluster",
             "nodes": [{"role": "control-plane", "image": _NODE_IMAGE, "extraMounts": [shared]}],
+            "kubeadmConfigPatches": [yaml.safe_dump(patch)],
         }
         config_file = paths.STATE / "kind.yaml"
         config_file.write_text(yaml.safe_dump(config))

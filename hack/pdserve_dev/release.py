@@ -46,10 +46,8 @@ def create_claim(cluster: Cluster, folder: Path) -> None:
     """A claim in `default`, named after a folder that the node can see."""
     template = string.Template((paths.HACK / "shared-claim.yaml").read_text())
     manifest = template.substitute(name=folder.name, path=json.dumps(str(folder)))
-    # One after the other, or the claim often waits 15 s for the binder's next sweep.
-    for document in manifest.split("---\n"):
-        cluster.kubectl("apply", "--filename=-", stdin=document)
-    # Until then its pods would be unschedulable, and their resource Degraded.
+    cluster.kubectl("apply", "--filename=-", stdin=manifest)
+    # A pod cannot be scheduled until its claim is bound, and its PDDeployment would be Degraded.
     bound = (f"pvc/{folder.name}", "--namespace=default", "--for=jsonpath={.status.phase}=Bound")
     cluster.kubectl("wait", *bound, f"--timeout={_WAIT_SECONDS}s", seconds=_WAIT_SECONDS + 30)
 

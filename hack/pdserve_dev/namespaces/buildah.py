@@ -19,21 +19,32 @@ _BASE_PACKAGES = "ca-certificates,python3-venv"
 _POLICY = paths.BUILD / "policy.json"
 
 
-def prepare() -> None:
+def build(source: Path, target: str, tag: str) -> None:
+    """Leave the image in the OCI layout in EXPORTS.
+
+    buildah takes many seconds to find that every layer is cached, so it does not run at all if
+    the image was last built from the same files.
+    """
+
+    def work() -> None:
+        _prepare()
+        with images.secret_flags() as secrets:
+            flags = [*secrets, f"--build-arg=BASE_IMAGE={_BASE_IMAGE}", f"--target={target}"]
+            _build(source, tag, "--layers", *flags)
+        _export(tag)
+
+    inputs = (_BASE_SUITE, _BASE_PACKAGES, target, images.source_digest(source))
+    caching.once(paths.BUILD / f"{caching.digest(tag)}.stamp", inputs, work)
+
+
+def _prepare() -> None:
     """Make the base image: Debian with Python, in place of the Dockerfile's default."""
     _run("rm", "--all")  # the working containers of an interrupted build
     _POLICY.write_text(json.dumps({"default": [{"type": "insecureAcceptAnything"}]}))
     caching.once(paths.BUILD / "base.stamp", (_BASE_SUITE, _BASE_PACKAGES), _make_base_image)
 
 
-def build(source: Path, target: str, tag: str) -> str:
-    """Return the image's id."""
-    with images.secret_flags() as secrets:
-        flags = [*secrets, f"--build-arg=BASE_IMAGE={_BASE_IMAGE}", f"--target={target}"]
-        return _build(source, tag, "--layers", *flags)
-
-
-def export(tag: str) -> None:
+def _export(tag: str) -> None:
     """Write an image to the OCI layout in EXPORTS.
 
     buildah compresses each layer on every push to a layout, unless it finds that layer there
@@ -77,13 +88,11 @@ def _make_base_image() -> None:
         shutil.rmtree(context)
 
 
-def _build(context: Path, tag: str, *flags: str) -> str:
-    id_file = paths.BUILD / "image-id"
+def _build(context: Path, tag: str, *flags: str) -> None:
     _run(
         *("build", "--isolation=chroot", "--pull-never", f"--signature-policy={_POLICY}"),
-        *(*flags, f"--tag={tag}", f"--iidfile={id_file}", str(context)),
+        *(*flags, f"--tag={tag}", str(context)),
     )
-    return id_file.read_text()
 
 
 def _run(*arguments: str | Path) -> str:

@@ -39,15 +39,12 @@ class NamespaceCluster(Cluster):
 
     def load_images(self, source: Path, tags: Mapping[str, str]) -> dict[str, str]:
         with caching.locked(paths.BUILD / "lock"):
-            buildah.prepare()
-            ids = {}
             for target, tag in tags.items():
                 with step(f"Building and loading {tag} (minutes if its dependencies are new)"):
-                    ids[target] = buildah.build(source, target, tag)
-                    buildah.export(tag)
+                    buildah.build(source, target, tag)
                     self._import(tag)
             oci.remove_unused_blobs(buildah.EXPORTS)
-        return ids
+            return {target: oci.image_id(buildah.EXPORTS, tag) for target, tag in tags.items()}
 
     def on_node_network(self, command: Command) -> Command:
         return _enter(["--net"], command)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from pdserve_dev.cluster import QUICK_CONTROLLERS
 from pdserve_dev.namespaces import layout, programs
 from pdserve_dev.namespaces.certificates import (
     CA,
@@ -61,7 +62,7 @@ def controller_manager() -> list[str]:
         "root-ca-file": CA,
         "flex-volume-plugin-dir": "/var/lib/flexvolume",
     }
-    return _command("kube-controller-manager", flags)
+    return _command("kube-controller-manager", flags | QUICK_CONTROLLERS)
 
 
 def scheduler() -> list[str]:

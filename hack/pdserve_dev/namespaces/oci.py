@@ -28,6 +28,11 @@ def write_archive(layout: Path, tag: str, archive: Path, *, without: Set[str]) -
             tar.add(layout / name, name)
 
 
+def image_id(layout: Path, tag: str) -> str:
+    """The digest of the image's config, which is what Docker and containerd call its id."""
+    return str(_manifest(layout, _named_entries(layout)[tag])["config"]["digest"])
+
+
 def remove_unused_blobs(layout: Path) -> None:
     """Forget the images that have lost their tag to a newer build."""
     entries = list(_named_entries(layout).values())
@@ -42,9 +47,13 @@ def _named_entries(layout: Path) -> dict[str, dict[str, Any]]:
     return {name: e for e in entries if (name := e.get("annotations", {}).get(_NAME_ANNOTATION))}
 
 
+def _manifest(layout: Path, entry: dict[str, Any]) -> Any:
+    return json.loads((layout / blob_name(entry["digest"])).read_text())
+
+
 def _digests(layout: Path, entry: dict[str, Any]) -> tuple[set[str], set[str]]:
-    """Those of an image's manifest and config, and those of its layers."""
-    manifest = json.loads((layout / blob_name(entry["digest"])).read_text())
+    """The digests of an image's manifest and config, and the digests of its layers."""
+    manifest = _manifest(layout, entry)
     layers = {layer["digest"] for layer in manifest["layers"]}
     return {entry["digest"], manifest["config"]["digest"]}, layers
 
