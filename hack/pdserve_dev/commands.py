@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from pdserve_dev.errors import ToolError, uninterrupted
 
@@ -67,10 +67,12 @@ def succeeds(command: Command, *, seconds: float = 20, env: Environment | None =
 
 
 @contextmanager
-def started(command: Command, *, env: Environment | None = None) -> Iterator[subprocess.Popen[str]]:
-    """Run a program for as long as the block lasts, on our own standard streams."""
+def started(
+    command: Command, *, env: Environment | None = None, log: IO[bytes] | None = None
+) -> Iterator[subprocess.Popen[str]]:
+    """Run a program for as long as the block lasts. Its output goes to `log`, or else with ours."""
     with _checked(command, 0):
-        process = subprocess.Popen(command, text=True, env=env)
+        process = subprocess.Popen(command, text=True, env=env, stdout=log, stderr=log)
     with _stopped_on_exit(process):
         try:
             yield process
