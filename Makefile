@@ -9,6 +9,10 @@ unexport PYTHONDONTWRITEBYTECODE
 # Ruff finds only files that end in .py by itself.
 SCRIPTS = $(shell grep -lsE '^.!.*python' hack/* | grep -v '\.py$$')
 CLUSTER = $(PYTHON) hack/cluster
+SUBMAKE = $(MAKE) --no-print-directory
+# tests/cluster/scheduling.py explains how the cluster tests share one cluster.
+WORKERS ?= 4
+PARALLEL = --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
 .PHONY: help demo demo-mtp up down setup lint test test-host test-cluster test-slow test-gpu chaos bench crds constraints
 .NOTPARALLEL:
@@ -31,7 +35,9 @@ down: ## Remove the cluster
 setup: ## Make .venv, with the test tools, kubectl and helm
 	@$(PYTHON) hack/setup
 
-test: lint test-host test-cluster ## Lint, then run every test but the slow ones
+# The host tests keep the cores busy, and these cluster tests mostly wait, so they share the time.
+test: setup ## Lint, and run every test but the slow ones
+	@$(PYTHON) hack/side-by-side "$(SUBMAKE) lint test-host" "$(SUBMAKE) test-cluster"
 
 lint: setup ## Check style, types, import rules and the chart
 	"$(BIN)/ruff" check . $(SCRIPTS)
@@ -43,11 +49,11 @@ lint: setup ## Check style, types, import rules and the chart
 test-host: setup ## Run the tests that need no cluster
 	"$(BIN)/pytest" --numprocesses=auto --maxprocesses=4 --dist=loadfile tests/unit tests/runtime tests/gpu
 
-test-cluster: setup ## Run the tests that need the cluster
+test-cluster: setup ## Run the tests on the cluster, but for the slow ones
 	$(CLUSTER) with pytest tests/cluster -m "not slow"
 
 test-slow: setup ## Run the slow tests on the cluster, the upgrade test among them
-	$(CLUSTER) with --previous-release pytest tests/cluster -m slow
+	$(CLUSTER) with --previous-release pytest tests/cluster -m slow $(PARALLEL)
 
 test-gpu: setup ## Run the tests that need a GPU
 	"$(BIN)/pytest" tests/gpu

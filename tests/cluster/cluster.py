@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import time
 from collections import Counter
 from contextlib import contextmanager
 
@@ -11,9 +12,9 @@ import requests
 from kubernetes import config
 from kubernetes.client import Configuration
 
-from tests.support import waiting
-
 OPERATOR = ("deployment/pdserve-operator", "--namespace=pdserve-system")
+# Enough for several pods to start at once on two busy cores. Only a failing test waits it out.
+DEADLINE_SECONDS = 240
 _PREFIXES = {
     "pddeployments": "/apis/pdserve.dev/v1alpha1",
     "pdscalers": "/apis/pdserve.dev/v1alpha1",
@@ -28,9 +29,24 @@ _PREFIXES = {
 }
 
 
-def wait_for(what, check, seconds=90):
-    """Polls gently, since each check is a request to the API server."""
-    return waiting.wait_for(check, what, seconds, every=0.1)
+def wait_for(what, check, seconds=DEADLINE_SECONDS):
+    """Returns the first true result of `check`.
+
+    A check is a request to the API server, and takes CPU from the pods that the test waits for.
+    So the longer a wait has lasted, the less often it checks.
+    """
+    start = time.monotonic()
+    while not (result := check()):
+        waited = time.monotonic() - start
+        if waited > seconds:
+            raise TimeoutError(f"waited {seconds} s for {what}")
+        time.sleep(min(0.1 + waited / 10, 0.6))
+    return result
+
+
+def path_of(plural, namespace=None):
+    scope = f"/namespaces/{namespace}" if namespace else ""
+    return f"{_PREFIXES.get(plural, '/api/v1')}{scope}/{plural}"
 
 
 def direct_session():
@@ -57,9 +73,10 @@ class Cluster:
         return answer
 
     def find(self, plural, namespace=None, **query):
-        scope = f"/namespaces/{namespace}" if namespace else ""
-        path = f"{_PREFIXES.get(plural, '/api/v1')}{scope}/{plural}"
-        return self.request(path, params=query).json()["items"]
+        return self.request(path_of(plural, namespace), params=query).json()["items"]
+
+    def delete_all(self, plural, namespace, **query):
+        self.request(path_of(plural, namespace), "DELETE", params=query)
 
     def kubectl(self, *arguments, stdin=None, check=True):
         result = subprocess.run(
@@ -67,7 +84,7 @@ class Cluster:
             input=stdin and json.dumps(stdin),
             capture_output=True,
             text=True,
-            timeout=240,
+            timeout=DEADLINE_SECONDS + 30,
         )
         if check and result.returncode:
             raise RuntimeError(f"kubectl {' '.join(map(str, arguments))}: {result.stderr}")
@@ -85,7 +102,7 @@ class Cluster:
 
     def helm(self, *arguments, namespace="pdserve-system"):
         command = ["helm", *map(str, arguments), f"--namespace={namespace}"]
-        subprocess.run(command, check=True, timeout=180)
+        subprocess.run(command, check=True, timeout=DEADLINE_SECONDS)
 
     def requests_made(self):
         """The API server's own count of requests, by verb and resource."""
@@ -104,5 +121,14 @@ class Cluster:
             yield
         finally:
             self.kubectl("scale", *OPERATOR, "--replicas=2")
-            self.kubectl("rollout", "status", *OPERATOR)
-            wait_for("a leader", self.leader)
+            self.wait_for_operators()
+
+    def wait_for_operators(self):
+        """Until the operator's pods are the two of its current template, and one of them leads."""
+        self.kubectl("rollout", "status", *OPERATOR)
+
+        def settled():
+            names = {pod["metadata"]["name"] for pod in self.find("pods", "pdserve-system")}
+            return len(names) == 2 and self.leader() in names
+
+        wait_for("two operators, one of which leads", settled)

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.cluster import scheduling
 from tests.cluster.cluster import OPERATOR, Cluster
 from tests.cluster.workspace import Workspace, models_folder, new_workspace
 
@@ -21,20 +22,20 @@ def models(cluster):
 
 @pytest.fixture(scope="session")
 def shared_space(cluster, models):
-    """One namespace for most tests, since binding a claim can take 15 s."""
+    """One namespace for most of a worker's tests, since making and removing one takes seconds."""
     with new_workspace(cluster, models) as workspace:
         yield workspace
 
 
 @pytest.fixture
 def space(shared_space):
-    yield shared_space
+    """That namespace, emptied after the test."""
+    yield shared_space.sibling("chat")
     shared_space.clear()
 
 
-def pytest_collection_modifyitems(items):
-    """Chaos goes last: controllers take a minute to recover from its restart of the API server."""
-    items.sort(key=lambda item: item.path.name == "test_chaos.py")
+def pytest_configure(config):
+    config.pluginmanager.register(scheduling)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -52,7 +53,10 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture
 def advertise_gpus(cluster):
-    """Sets the node's GPU count, as a device plugin would. There is no device behind it."""
+    """Sets the node's GPU count, as a device plugin would. There is no device behind it.
+
+    Tests that depend on the count of nvidia.com/gpu belong in the xdist group "gpus".
+    """
     (node,) = cluster.find("nodes")
 
     advertised = set()

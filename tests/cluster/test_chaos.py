@@ -13,7 +13,8 @@ FAULTS = [
 ]
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.slow
+@pytest.mark.exclusive
 def test_no_fault_gives_a_wrong_token_or_a_hang(space, models):
     result = run(space, models, FAULTS, seed=1)
     assert result.outcomes.keys() <= {"right", "lost with their router"}

@@ -7,6 +7,8 @@ from tests.cluster.cluster import wait_for
 from tests.cluster.workspace import CHILD_KINDS, NO_PODS, new_workspace, tiny_manifest
 
 CONTAINER = "/spec/template/spec/containers/0"
+# Less than the 30 s between the operator's full lists, so that its watch must have seen the change.
+PROMPTLY = 20
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +45,9 @@ def test_an_edited_child_is_repaired(idle, plural, operation, path, value):
     (before,) = idle.children(plural, "router")
     idle.patch(f"{plural}/{name_of(before)}", [{"op": operation, "path": path, "value": value}])
     wait_for(
-        "the repair", lambda: content(idle.get(plural, name_of(before))) == content(before), 20
+        "the repair",
+        lambda: content(idle.get(plural, name_of(before))) == content(before),
+        PROMPTLY,
     )
     assert uid_of(idle.get(plural, name_of(before))) == uid_of(before)
     wait_for("an event", lambda: "Repaired" in idle.event_reasons())
@@ -60,7 +64,7 @@ def test_a_deleted_child_comes_back(idle, plural):
     before = wait_for("no repair under way", lambda: settled(idle, plural))
     idle.kubectl("delete", plural, *map(name_of, before), "--wait=false")
     after = wait_for(
-        "new ones", lambda: len(now := idle.children(plural)) == len(before) and now, 20
+        "new ones", lambda: len(now := idle.children(plural)) == len(before) and now, PROMPTLY
     )
     assert list(map(name_of, after)) == list(map(name_of, before))
     assert not set(map(uid_of, after)) & set(map(uid_of, before))
@@ -90,20 +94,43 @@ def test_the_router_may_follow_endpoint_slices_and_no_more(idle):
     assert granted("default") == set()
 
 
-@pytest.mark.parametrize("label", ["pdserve.dev/deployment=chat", "app=theirs"])
-def test_an_object_that_is_not_ours_is_never_adopted(space, label):
-    space.kubectl("create", "role", "chat-router", "--verb=list", "--resource=pods")
-    space.kubectl("label", "role/chat-router", label)
-    theirs = space.get("roles", "chat-router")
+def test_a_set_without_its_recorded_template_is_taken_as_it_stands(space):
     space.apply(tiny_manifest(**NO_PODS))
-    assert "Role chat-router" in space.wait_failure("NameConflict")
-    assert space.get("roles", "chat-router") == theirs
+    space.wait_reason("ScaledToZero")
+    (before,) = space.children("replicasets", "decode")
+    edits = [
+        {"op": "remove", "path": "/metadata/annotations/pdserve.dev~1template"},
+        {"op": "replace", "path": f"{CONTAINER}/image", "value": "localhost/other:1"},
+        {"op": "replace", "path": "/spec/replicas", "value": 1},  # undone once the operator saw it
+    ]
+    space.patch(f"replicaset/{name_of(before)}", edits)
+    wait_for("the count", lambda: not space.get("replicasets", name_of(before))["spec"]["replicas"])
+
+    space.edit(decode={"replicas": 1})
+    assert "localhost/other:1" in space.wait_failure("ImagePullFailed")
+    (after,) = space.children("replicasets", "decode")
+    assert uid_of(after) == uid_of(before)
+    assert after["spec"]["template"]["spec"]["containers"][0]["image"] == "localhost/other:1"
+
+
+@pytest.mark.parametrize(
+    ("name", "label"), [("labelled", "pdserve.dev/deployment=labelled"), ("plain", "app=theirs")]
+)
+def test_an_object_that_is_not_ours_is_never_adopted(space, name, label):
+    space, role = space.sibling(name), f"{name}-router"
+    space.kubectl("create", "role", role, "--verb=list", "--resource=pods")
+    space.kubectl("label", "role", role, label)
+    theirs = space.get("roles", role)
+    space.apply(tiny_manifest(name, **NO_PODS))
+    assert f"Role {role}" in space.wait_failure("NameConflict")
+    assert space.get("roles", role) == theirs
     assert space.children("rolebindings") == space.children("replicasets") == []
 
-    space.kubectl("delete", "role/chat-router")
+    space.kubectl("delete", "role", role)
     space.wait_reason("ScaledToZero")
 
 
+@pytest.mark.exclusive
 def test_deleting_it_or_its_namespace_needs_no_operator(cluster, space, models):
     space.apply(tiny_manifest(prefill={"replicas": 0}))
     with new_workspace(cluster, models) as doomed:
@@ -114,6 +141,7 @@ def test_deleting_it_or_its_namespace_needs_no_operator(cluster, space, models):
             cluster.kubectl("delete", "namespace", doomed.namespace, "--wait=false")
             space.kubectl("delete", "pd/chat")
             wait_for("every child to go", lambda: not space.has_children())
-            cluster.kubectl(
-                "wait", "--for=delete", f"namespace/{doomed.namespace}", "--timeout=90s"
+            named = f"metadata.name={doomed.namespace}"
+            wait_for(
+                "the namespace to go", lambda: not cluster.find("namespaces", fieldSelector=named)
             )

@@ -11,6 +11,8 @@ from tests.cluster.api_link import ApiLink
 from tests.cluster.cluster import wait_for
 from tests.cluster.workspace import tiny_manifest
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("discovery")]
+
 GATE = "example.com/in-service"
 # SIGTERM comes after the hook, so a pod that is told to go stays healthy meanwhile.
 LINGERS = {"name": "runtime", "lifecycle": {"preStop": {"exec": {"command": ["sleep", "60"]}}}}

@@ -9,6 +9,8 @@ from tests.cluster.cluster import wait_for
 from tests.cluster.load import TOKENS, Load
 from tests.cluster.workspace import ENGINE, OWNER, tiny_manifest
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("disruptions")]
+
 ROLES = ("prefill", "decode", "router")
 PROMPT = "a prompt that fills a few blocks of the cache"
 

@@ -31,6 +31,7 @@ def kubectl_pd(space, *arguments):
     return space.cluster.kubectl("pd", "-n", space.namespace, *arguments).stdout
 
 
+@pytest.mark.xdist_group("gpus")
 def test_one_gpu_waits_for_gpus_and_status_says_what_to_do(cluster):
     manifest = yaml.safe_load((EXAMPLES / "one-gpu.yaml").read_text())
     default = Workspace(cluster, "default", "one-gpu")  # where the model cache is
@@ -44,6 +45,7 @@ def test_one_gpu_waits_for_gpus_and_status_says_what_to_do(cluster):
     assert "What to do: Free or add a GPU" in text
 
 
+@pytest.mark.slow
 def test_weights_on_a_claim_served_through_an_ingress(space):
     space.apply(example("weights-on-pvc", {"name": "/models/tiny"}))
     space.wait_serving()
@@ -84,6 +86,7 @@ def gated(space, models):
         yield hub, model["servedName"]
 
 
+@pytest.mark.slow
 def test_a_gated_model_downloads_with_progress_and_serves_only_with_a_key(space, gated, tmp_path):
     hub, served_name = gated
     assert "not found" in space.wait_failure("ContainerStartFailed")

@@ -8,13 +8,13 @@ import pytest
 from pdserve_operator.fleet.sets import is_ready
 from pdserve_operator.readiness.gate import running_instance
 from tests.cluster.cluster import wait_for
-from tests.cluster.workspace import tiny_manifest
+from tests.cluster.workspace import new_workspace, tiny_manifest
 
 GPU = "nvidia.com/gpu"
 
 
-def lone_decode(**overrides):
-    return tiny_manifest(prefill={"replicas": 0}, router={"replicas": 0}, **overrides)
+def lone_decode(name="chat", **overrides):
+    return tiny_manifest(name, prefill={"replicas": 0}, router={"replicas": 0}, **overrides)
 
 
 def with_pod(**pod_spec):
@@ -47,17 +47,39 @@ FAILURES = {
 }
 
 
+@pytest.fixture(scope="module")
+def failing(cluster, models):
+    """A namespace with every case in it, named for its reason, so that they all start at once."""
+    cases = [
+        lone_decode(reason.lower(), **overrides) for reason, (overrides, _) in FAILURES.items()
+    ]
+    with new_workspace(cluster, models) as space:
+        space.apply({"apiVersion": "v1", "kind": "List", "items": cases})
+        yield space
+
+
+@pytest.fixture
+def case(failing, reason):
+    yield failing.sibling(reason.lower())
+    failing.kubectl("delete", "pd", reason.lower())  # or its pod would restart again and again
+
+
+@pytest.mark.xdist_group("failures")
 @pytest.mark.parametrize("reason", FAILURES)
-def test_a_failure_reaches_the_status(space, reason):
-    overrides, detail = FAILURES[reason]
-    space.apply(lone_decode(**overrides))
-    message = space.wait_failure(reason)
-    assert re.search(detail, message), message
-    assert reason in space.kubectl("get", "pd").stdout
-    wait_for("an event", lambda: reason in space.event_reasons())
-    assert not space.ready_endpoints()
+def test_a_failure_reaches_the_status(case, reason):
+    message = case.wait_failure(reason)
+    assert re.search(FAILURES[reason][1], message), message
+    wait_for("its row to show it", lambda: reason in case.kubectl("get", "pd", case.name).stdout)
+    wait_for("an event", lambda: reason in case.event_reasons())
+    assert not case.ready_endpoints()
 
 
+def test_a_pod_that_a_scheduling_gate_holds_is_reported_with_the_gates_name(space):
+    space.apply(lone_decode(**with_pod(schedulingGates=[{"name": "example.com/quota"}])))
+    space.wait_status("the gate's name", lambda status: "example.com/quota" in status["message"])
+
+
+@pytest.mark.xdist_group("gpus")
 def test_a_gpu_pod_waits_for_a_gpu_and_never_falls_back_to_cpu(space, advertise_gpus):
     space.apply(lone_decode(decode={"gpus": 1}, image=os.environ["PDSERVE_RUNTIME_IMAGE"]))
     space.wait_failure("InsufficientGPU")
@@ -86,4 +108,4 @@ def test_a_pod_that_is_deleted_while_it_starts_does_not_sit_out_its_grace(space)
     space.apply(lone_decode(drainTimeoutSeconds=600, **slow))
     space.wait_pod("decode", "its container to run", running_instance)
     space.kubectl("delete", "pd/chat")
-    wait_for("the pod to end", lambda: not space.children("pods"))
+    wait_for("the pod to end", lambda: not space.children("pods"), 90)

@@ -21,6 +21,8 @@ from tests.support.fastdeploy_pods import STAND_IN
 from tests.support.pods import events
 from tests.unit.operator.builders import REPO
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gpus")]
+
 IMAGE = "localhost/pdserve/operator:dev"  # any that is on the node and has Python
 PROMPT = "one two three"
 
@@ -150,7 +152,7 @@ def test_rollouts_between_engines_and_weights_mix_nothing_and_lose_nothing(space
 
     def roll_to(manifest, expected):
         space.apply(manifest)
-        space.wait_serving(150)
+        space.wait_serving()
         wait_for(expected, lambda: asking.done() or answers[-1:] == [expected])
 
     space.apply(builtin)

@@ -13,6 +13,8 @@ from tests.cluster.workspace import NO_PODS, tiny_manifest
 from tests.support.pods import Server, free_port
 from tests.unit.operator.builders import REPO
 
+pytestmark = pytest.mark.exclusive
+
 
 def run(*command, cwd):
     # The cluster's network reaches no index, so packages come from what `make setup` cached.

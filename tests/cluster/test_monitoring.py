@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from tests.cluster.cluster import wait_for
-from tests.cluster.workspace import SERVED_NAME, Workspace, tiny_manifest
+from tests.cluster.workspace import SERVED_NAME, tiny_manifest
 from tests.support.pods import events
 from tests.support.prometheus import Prometheus
 from tests.unit.chart.test_packaging import chart_objects, of_kind
@@ -62,9 +62,10 @@ def prometheus(tmp_path):
         yield server.wait_ready("/-/ready")
 
 
-def test_every_query_has_data_and_a_failure_raises_its_alert(cluster, space, prometheus):
+@pytest.mark.slow
+def test_every_query_has_data_and_a_failure_raises_its_alert(space, prometheus):
     space.apply(tiny_manifest(speculative={"method": "ngram"}))
-    broken = Workspace(cluster, space.namespace, "broken")
+    broken = space.sibling("broken")
     absent = {"image": "localhost/pdserve/absent:1", "router": {"replicas": 0}}
     broken.apply(tiny_manifest("broken", prefill={"replicas": 0}, **absent))
     space.wait_serving()
@@ -89,12 +90,15 @@ def test_every_query_has_data_and_a_failure_raises_its_alert(cluster, space, pro
             query = query.replace(f"${name}", value)
         wait_for(f"data for {query}", lambda query=query: with_traffic(query))
     assert prometheus.values("sum(pdserve_operator_leader)") == [1]
-    assert prometheus.values('sum(pdserve_kv_transfer_bytes_total{role="decode"})')[0] > 0
+    here = f'namespace="{space.namespace}"'
+    assert prometheus.values(f'sum(pdserve_kv_transfer_bytes_total{{role="decode",{here}}})')[0] > 0
 
     for alert in ("PDDeploymentNotReady", "PDDeploymentDegraded"):
-        raised = f'ALERTS{{alertname="{alert}",pd="broken",namespace="{space.namespace}"}}'
+        raised = f'ALERTS{{alertname="{alert}",pd="broken",{here}}}'
         wait_for(alert, lambda raised=raised: prometheus.values(raised))
-    wait_for("no alert for the other", lambda: not prometheus.values('ALERTS{pd!="broken"}'))
+    # Other tests' namespaces may have alerts. The operator's own alerts have no namespace.
+    others = f'ALERTS{{pd!="broken",namespace=~"{space.namespace}|"}}'
+    wait_for("no other alert", lambda: not prometheus.values(others))
 
     target = scaled["spec"]["scaleTargetRef"]
     space.apply(scaler)

@@ -13,7 +13,9 @@ from tests.cluster.workspace import CHILD_KINDS, NO_PODS, Workspace, tiny_manife
 from tests.support.pods import Server, free_port
 from tests.unit.operator.builders import REPO
 
-DEAF = "the watch on Service misses changes that lists show\n"
+pytestmark = pytest.mark.exclusive
+
+STALLED_WATCH = "the watch on Service misses changes that lists show\n"
 CHART = (REPO / "charts/pdserve", f"--values={REPO / 'hack/dev-values.yaml'}")
 
 
@@ -48,7 +50,8 @@ def uninstalled(cluster, space, tmp_path):
         yield uids
     finally:
         cluster.helm("package", CHART[0], f"--destination={tmp_path}")
-        cluster.helm("install", "pdserve", *tmp_path.glob("*.tgz"), CHART[1], "--wait")
+        cluster.helm("install", "pdserve", *tmp_path.glob("*.tgz"), CHART[1])
+        cluster.wait_for_operators()
 
 
 def child_uids(space):
@@ -92,4 +95,4 @@ def check_liveness_fails_with_a_dead_watch(space, folder):
             answer = operator.get("/healthz")
             return answer is not None and answer.status_code == 500 and answer.text
 
-        wait_for("liveness to fail", lambda: complaint() == DEAF)
+        wait_for("liveness to fail", lambda: complaint() == STALLED_WATCH)

@@ -61,14 +61,15 @@ def test_no_pod_is_an_endpoint_before_its_cache_is_ready(space):
     space.wait_serving()
 
 
-@pytest.fixture
-def held_decode(space):
+def apply_held_decode(space):
     """A lone decode pod, whose owner is held again at each start of its container."""
-    space.apply(tiny_manifest(decode=held_at("exported"), **NO_OTHER_PODS))
-    return wait_held(space, "decode", "exported")
+    space.apply(tiny_manifest(space.name, decode=held_at("exported"), **NO_OTHER_PODS))
 
 
-def test_killing_the_owner_drops_readiness_and_resets_the_gate(space, held_decode):
+@pytest.mark.slow
+def test_killing_the_owner_drops_readiness_and_resets_the_gate(space):
+    apply_held_decode(space)
+    held_decode = wait_held(space, "decode", "exported")
     first = release(space, held_decode)
     space.signal(held_decode, OWNER, "SIGKILL")
     wait_held(space, "decode", "exported", restart_count=1)
@@ -80,28 +81,32 @@ def test_killing_the_owner_drops_readiness_and_resets_the_gate(space, held_decod
     space.wait_status("no failure", lambda s: s["conditions"][2]["status"] == "False")
 
 
-def test_the_probe_covers_a_stale_gate_while_the_operator_is_down(cluster, space, held_decode):
-    first = release(space, held_decode)
-    with cluster.operator_stopped():
-        space.signal(held_decode, OWNER, "SIGKILL")
-        pod = wait_held(space, "decode", "exported", restart_count=1)
-        assert gate(pod)["status"] == "True"
-        assert not is_ready(pod)
-        wait_for("no ready endpoint", lambda: not space.ready_endpoints())
-    space.wait_pod("decode", "a closed gate", lambda p: gate(p)["status"] == "False")
-    assert release(space, held_decode) != first
+@pytest.mark.exclusive
+def test_the_probe_or_the_gate_alone_holds_a_pod_back_while_the_operator_is_down(cluster, space):
+    """One pod restarts behind a gate that stays open. The other starts behind a closed one."""
+    restarting, starting = space.sibling("restarting"), space.sibling("starting")
+    for one in (restarting, starting):
+        apply_held_decode(one)
+    restarted, started = (wait_held(one, "decode", "exported") for one in (restarting, starting))
+    first = release(restarting, restarted)
 
-
-def test_the_gate_alone_holds_a_pod_back_while_the_operator_is_down(cluster, space, held_decode):
     with cluster.operator_stopped():
-        space.signal(held_decode, OWNER, "SIGUSR1")
-        pod = space.wait_pod(
+        restarting.signal(restarted, OWNER, "SIGKILL")
+        starting.signal(started, OWNER, "SIGUSR1")
+        pod = wait_held(restarting, "decode", "exported", restart_count=1)
+        assert gate(pod)["status"] == "True" and not is_ready(pod)
+        pod = starting.wait_pod(
             "decode", "its probe", lambda p: condition_of(p, "ContainersReady")["status"] == "True"
         )
-        assert not is_ready(pod) and not space.ready_endpoints()
-    wait_for("a ready endpoint", space.ready_endpoints)
+        assert not is_ready(pod)
+        wait_for("no ready endpoint", lambda: not space.ready_endpoints())
+
+    wait_for("a ready endpoint", lambda: space.ready_endpoints() == {name_of(started)})
+    restarting.wait_pod("decode", "a closed gate", lambda p: gate(p)["status"] == "False")
+    assert release(restarting, restarted) != first
 
 
+@pytest.mark.slow
 def test_killing_the_engine_recovers_with_no_container_restart(space):
     space.apply(tiny_manifest())
     space.wait_serving()

@@ -21,6 +21,8 @@ from tests.cluster.cluster import wait_for
 from tests.cluster.simulated_pods import NEVER_STARTS, simulated_manifest, simulated_pods
 from tests.cluster.workspace import CHILD_KINDS
 
+pytestmark = pytest.mark.exclusive
+
 
 @pytest.fixture(scope="module", autouse=True)
 def no_other_operator(cluster, shared_space):
@@ -131,10 +133,10 @@ def test_stopping_after_each_write_changes_neither_the_end_nor_the_budgets(expec
 
     with Operator(space.namespace, fragile=True, after_write=count).running() as operator:
         space.apply(simulated_manifest(prefill=1, decode=2))
-        space.wait_reason("Serving", 120)
+        space.wait_reason("Serving")
         counts.clear()
         space.apply(final_manifest())
-        space.wait_reason("Serving", 150)
+        space.wait_reason("Serving")
     assert operator.lives > 30
     assert max(surge for surge, _ in counts) == 1
     assert min(spare for _, spare in counts) == 0

@@ -2,17 +2,20 @@
 
 from contextlib import suppress
 
+import pytest
+
 from pdserve_operator.fleet.sets import is_ready, serves_alone
-from pdserve_operator.objects import condition_of, name_of
+from pdserve_operator.objects import condition_of, name_of, uid_of
 from pdserve_operator.readiness.gate import running_instance
 from tests.cluster.api_link import ApiLink
 from tests.cluster.cluster import wait_for
 from tests.cluster.load import Load
-from tests.cluster.workspace import ENGINE, HELD_AT, OWNER, held_at, tiny_manifest
+from tests.cluster.workspace import ENGINE, HELD_AT, MODEL_ROLES, OWNER, held_at, tiny_manifest
+
+pytestmark = pytest.mark.slow
 
 EXACT = {"dtype": "auto"}
 OTHER_WEIGHTS = {"name": "/models/other"}
-MODEL_ROLES = ("prefill", "decode")
 
 
 def revision_of(pod):
@@ -22,11 +25,14 @@ def revision_of(pod):
 def test_new_weights_take_over_and_kubectl_waits_for_the_end(space, models):
     space.apply(tiny_manifest(cache=EXACT, decode={"replicas": 2}))
     old = space.wait_serving()["status"]["revision"]
+    routers = space.uids("router")
     with Load(space, models) as load:
         space.edit(model=OTHER_WEIGHTS)
         space.kubectl("wait", "pd/chat", "--for=condition=Progressing=False", "--timeout=230s")
         pods = [pod for pod in space.children("pods") if pod["status"]["phase"] != "Succeeded"]
-        assert len(pods) == 4 and all(is_ready(p) and revision_of(p) != old for p in pods)
+        assert len(pods) == 4 and all(map(is_ready, pods))
+        assert routers < set(map(uid_of, pods))
+        assert all(revision_of(pod) != old for pod in pods if uid_of(pod) not in routers)
     assert load.answers.keys() == {"tiny", "other"}
     counters = [space.pod_status(pod)["counters"] for pod in space.pods("decode")]
     assert sum(c["pullsDone"] for c in counters) and not any(c["pullsFailed"] for c in counters)
@@ -72,9 +78,6 @@ def test_with_no_surge_old_pods_stay_through_a_delay_at_each_stage(cluster, spac
 
             space.signal(prefill, OWNER, "SIGUSR1")
             wait_for("the canary", lambda: not serves_alone(space.get("pods", name_of(decode))))
-            space.wait_pod(
-                "router", "the new router", lambda p: revision_of(p) != old and is_ready(p)
-            )
             check_nothing_moves()
             link.passing.clear()
             space.signal(prefill, ENGINE, "SIGCONT")

@@ -8,6 +8,9 @@ from pdserve_operator.objects import condition_of, name_of, uid_of
 from tests.cluster.cluster import OPERATOR, wait_for
 from tests.cluster.simulated_pods import simulated_manifest, simulated_pods
 
+# The simulated pods take the node's port 8000, and one test deletes the operator's leader.
+pytestmark = pytest.mark.exclusive
+
 
 @pytest.fixture(scope="module", autouse=True)
 def simulated(cluster, shared_space):
@@ -98,6 +101,21 @@ def test_a_scaler_without_effect_says_why(space):
     wait_decode(space, 2)
     moved = space.kubectl("apply", "--filename=-", stdin=scaler("a", "prefill"), check=False)
     assert "cannot be changed" in moved.stderr
+
+
+def test_a_scaler_may_not_start_gpu_prefill_pods_beside_cpu_decode_pods(space):
+    manifest = simulated_manifest(prefill=0)
+    manifest["spec"]["prefill"]["gpus"] = 1
+    space.apply(manifest)
+    wait_decode(space, 1)
+    space.apply(scaler("prefill", "prefill", replicas=2))
+    wait_scaler(space, "prefill", "InvalidSpec")
+    assert condition_of(space.get("pdscalers", "prefill"), "Active")["status"] == "False"
+
+    space.edit(decode={"replicas": 2})  # the rest of the deployment still follows its spec
+    wait_decode(space, 2)
+    assert not any(s["spec"]["replicas"] for s in space.children("replicasets", "prefill"))
+    assert not space.children("pods", "prefill")
 
 
 def test_a_drain_takes_one_pod_at_a_time_but_does_not_wait_for_ever(space, simulated):

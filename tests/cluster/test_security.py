@@ -4,7 +4,7 @@ import pytest
 
 from pdserve_operator.objects import name_of
 from tests.cluster.cluster import OPERATOR
-from tests.cluster.workspace import NO_PODS, Workspace, tiny_manifest
+from tests.cluster.workspace import NO_PODS, tiny_manifest
 
 AS_OPERATOR = "--as=system:serviceaccount:pdserve-system:pdserve-operator"
 
@@ -33,7 +33,7 @@ def names(pods):
 
 def test_the_policy_admits_only_routers_peers_the_operator_and_scrapers(cluster, space):
     pending = {"podTemplate": {"spec": {"nodeSelector": {"pool": "none"}}}}
-    neighbour = Workspace(cluster, space.namespace, "neighbour")
+    neighbour = space.sibling("neighbour")
     cluster.kubectl("create", "namespace", "monitoring")
     try:
         for one in (space, neighbour):

@@ -26,7 +26,7 @@ def counters(space, pod):
 
 
 def test_the_quickstart_answers_from_a_transferred_cache(quickstart):
-    model = quickstart.wait_serving(seconds=240)["spec"]["model"]["name"]
+    model = quickstart.wait_serving(seconds=600)["spec"]["model"]["name"]
     (prefill,), (decode,) = quickstart.pods("prefill"), quickstart.pods("decode")
     for pod in (prefill, decode):
         assert condition_of(pod, "pdserve.dev/cache-ready")["status"] == "True"
@@ -49,6 +49,7 @@ def test_the_quickstart_answers_from_a_transferred_cache(quickstart):
     assert received["promptTokensComputed"] == 1
 
 
+@pytest.mark.slow
 def test_the_router_follows_endpoint_slices(space):
     space.apply(tiny_manifest())
     space.wait_serving()

@@ -1,5 +1,6 @@
 """examples/mtp-fp8.yaml on real pods, with the tiny checkpoint in the fitted head's place."""
 
+import pytest
 import yaml
 
 from tests.cluster.workspace import tiny_manifest
@@ -7,6 +8,7 @@ from tests.support.checkpoints import write_checkpoint
 from tests.unit.operator.builders import REPO
 
 
+@pytest.mark.slow
 def test_the_mtp_layer_is_exported_transferred_and_drafted_with(space, models):
     write_checkpoint(models / "head", mtp=True).chmod(0o755)
     manifest = yaml.safe_load((REPO / "examples/mtp-fp8.yaml").read_text())

@@ -1,9 +1,13 @@
 """A pod that cannot move KV with its peers gets no traffic, and the status says why."""
 
+import pytest
+
 from pdserve_operator.fleet.sets import is_ready
 from pdserve_operator.objects import condition_of, name_of
 from tests.cluster.cluster import wait_for
 from tests.cluster.workspace import tiny_manifest, with_env
+
+pytestmark = pytest.mark.slow
 
 SWAPPED = {"name": "runtime", "volumeMounts": [{"mountPath": "/models", "subPath": "swapped"}]}
 

@@ -15,21 +15,19 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from pdserve_dev.images import PREVIOUS_TAGS, TAGS
 from pdserve_dev.paths import REPO
-from tests.cluster.cluster import OPERATOR, wait_for
+from tests.cluster.cluster import wait_for
 from tests.cluster.load import Load
-from tests.cluster.workspace import tiny_manifest
+from tests.cluster.workspace import MODEL_ROLES, tiny_manifest
 
-pytestmark = pytest.mark.slow
-
-MODEL_ROLES = ("prefill", "decode")
-ROLLOUT_SECONDS = 240
+pytestmark = [pytest.mark.slow, pytest.mark.exclusive]
 
 
 def helm_release(cluster, verb, source, tags):
     """Install or upgrade to the chart in the checkout at `source`, with these images."""
     images = [f"--set=image.{name}.tag={tag.rpartition(':')[2]}" for name, tag in tags.items()]
     values = f"--values={source / 'hack/dev-values.yaml'}"
-    cluster.helm(*verb.split(), "pdserve", source / "charts/pdserve", values, *images, "--wait")
+    cluster.helm(*verb.split(), "pdserve", source / "charts/pdserve", values, *images)
+    cluster.wait_for_operators()
 
 
 def check_crds_are_those_of(cluster, source):
@@ -116,10 +114,9 @@ def wait_metric(space, what, check):
     wait_for(f"the metric of pending defaults to be {what}", passes)
 
 
-@pytest.mark.timeout(900)
 def test_an_upgrade_from_the_previous_release(cluster, previous_release, space, models):
     space.apply(tiny_manifest(cache={"dtype": "auto"}))
-    revision = space.wait_serving(ROLLOUT_SECONDS)["status"]["revision"]
+    revision = space.wait_serving()["status"]["revision"]
     assert images(model_pods(space)) == [PREVIOUS_TAGS["runtime"]] * 2
     assert images(space.pods("router")) == [PREVIOUS_TAGS["operator"]]
     answer, templates = space.complete_from_a_pull(), model_templates(space)
@@ -144,15 +141,10 @@ def check_the_upgrade_replaces_only_routers(cluster, space, models):
     before = lives(space, *MODEL_ROLES)
     with Load(space, models, whole_answers=True) as load:
         helm_release(cluster, "upgrade", REPO, TAGS)
-        cluster.kubectl("rollout", "status", *OPERATOR)
-        wait_for(
-            "the old operator to end",
-            lambda: set(images(cluster.find("pods", "pdserve-system"))) == {TAGS["operator"]},
-        )
+        assert images(cluster.find("pods", "pdserve-system")) == [TAGS["operator"]] * 2
         wait_for(
             "a new router to take the old one's place",
             lambda: images(space.children("pods", "router")) == [TAGS["operator"]],
-            ROLLOUT_SECONDS,
         )
         space.wait_serving()
     assert load.answers.keys() == {"tiny"}
@@ -163,7 +155,7 @@ def check_the_upgrade_replaces_only_routers(cluster, space, models):
 def check_deleted_pods_come_back_with_their_images(space):
     before = lives(space, *MODEL_ROLES, "router")
     space.kubectl("delete", "pods", f"--selector=pdserve.dev/deployment={space.name}")
-    wait_for("three new endpoints", lambda: len(space.ready_endpoints()) == 3, ROLLOUT_SECONDS)
+    wait_for("three new endpoints", lambda: len(space.ready_endpoints()) == 3)
     space.wait_serving()
     assert before.keys().isdisjoint(lives(space, *MODEL_ROLES, "router"))
     assert images(model_pods(space)) == [PREVIOUS_TAGS["runtime"]] * 2
@@ -178,7 +170,6 @@ def check_an_edit_to_one_role_rolls_both_and_no_router(space, models):
         wait_for(
             "both roles to have the new image",
             lambda: images(model_pods(space)) == [TAGS["runtime"]] * 2,
-            ROLLOUT_SECONDS,
         )
         space.wait_serving()
     assert load.answers.keys() == {"tiny"}

@@ -11,10 +11,11 @@ import requests
 
 from pdserve_operator.objects import condition_of, is_terminating, name_of, uid_of
 from pdserve_operator.readiness.gate import running_instance
-from tests.cluster.cluster import direct_session, wait_for
+from tests.cluster.cluster import DEADLINE_SECONDS, direct_session, wait_for
 from tests.support import checkpoints
 
 SERVED_NAME = "tiny"
+MODEL_ROLES = ("prefill", "decode")
 NO_PODS = {role: {"replicas": 0} for role in ("prefill", "decode", "router")}
 CHILD_KINDS = [
     "services",
@@ -90,6 +91,9 @@ class Workspace:
     def pods(self, role=None):
         return [pod for pod in self.children("pods", role) if not is_terminating(pod)]
 
+    def uids(self, *roles):
+        return {uid_of(pod) for role in roles or [None] for pod in self.pods(role)}
+
     def ready_endpoints(self):
         """The names of the pods that any Service of the namespace would send traffic to."""
         return {
@@ -104,7 +108,7 @@ class Workspace:
         events = self.cluster.find("events", self.namespace, fieldSelector=selector)
         return {event["reason"] for event in events}
 
-    def wait_status(self, what, check, seconds=90):
+    def wait_status(self, what, check, seconds=DEADLINE_SECONDS):
         """The resource, once its status is about the latest spec and passes `check`."""
 
         def passing():
@@ -115,7 +119,7 @@ class Workspace:
 
         return wait_for(what, passing, seconds)
 
-    def wait_reason(self, reason, seconds=90):
+    def wait_reason(self, reason, seconds=DEADLINE_SECONDS):
         return self.wait_status(f"the reason {reason}", lambda s: s["reason"] == reason, seconds)
 
     def wait_failure(self, reason):
@@ -162,6 +166,10 @@ class Workspace:
 
         return wait_for(f"the owner in {name} to be held at {stage}", held)
 
+    def sibling(self, name):
+        """The same namespace, for another PDDeployment."""
+        return Workspace(self.cluster, self.namespace, name)
+
     def url(self):
         return f"http://{self.get('services', self.name)['spec']['clusterIP']}:8000"
 
@@ -183,7 +191,7 @@ class Workspace:
         assert (after["pullsDone"], after["pullsFailed"]) == (before["pullsDone"] + 1, 0)
         return text
 
-    def wait_serving(self, seconds=90):
+    def wait_serving(self, seconds=DEADLINE_SECONDS):
         """Until every pod is Ready, kube-proxy leads to the router, and the router knows them."""
         resource = self.wait_reason("Serving", seconds)
         url = self.url()
@@ -220,19 +228,28 @@ class Workspace:
         return any(map(self.children, [*CHILD_KINDS, "pods", "endpointslices"]))
 
     def clear(self):
-        self.kubectl("delete", "pd,pdscalers,roles,secrets", "--all")
-        seconds = 240  # the garbage collector backs off while the API server is away
-        wait_for("the ReplicaSets to go", lambda: not self.children("replicasets"), seconds)
-        # Some tests leave a lease or a long preStop hook.
-        self.kubectl("delete", "pods", "--all", "--grace-period=2", "--wait=false", check=False)
-        wait_for("the children to go", lambda: not self.has_children(), seconds)
+        """Empty the namespace for the next test, with no wait for a drain or garbage collection."""
+        for plural in ("pddeployments", "pdscalers", "roles", "secrets"):
+            self.cluster.delete_all(plural, self.namespace)
+        ours = {"labelSelector": "pdserve.dev/deployment"}
+
+        def nothing_left():  # a controller that is behind may make a child once more
+            found = False
+            for plural in (*CHILD_KINDS, "pods", "endpointslices"):
+                if self.cluster.find(plural, self.namespace, **ours):
+                    self.cluster.delete_all(plural, self.namespace, gracePeriodSeconds=0, **ours)
+                    found = True
+            return not found
+
+        wait_for("the children to go", nothing_left)
 
     def describe(self):
         shown = [self.kubectl("get", "pd,replicasets,pods", "--output=wide").stdout]
         events = self.kubectl("get", "events", "--sort-by=.metadata.resourceVersion").stdout
         shown += events.splitlines()[-40:]
         for pod in self.pods():
-            shown.append(self.kubectl("logs", name_of(pod), "--tail=20", check=False).stdout)
+            logs = ("logs", name_of(pod), "--tail=20", "--prefix")
+            shown.append(self.kubectl(*logs, check=False).stdout)
         return "\n".join(shown)
 
 
@@ -272,14 +289,13 @@ def new_workspace(cluster, models):
     restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
     create("Namespace", {"name": name, "labels": restricted}, {}, "Active")
     try:
-        # One after the other, or the claim often waits for the binder's next sweep.
         volume = access | {"capacity": size, "hostPath": {"path": str(models)}}
         create("PersistentVolume", {"name": name}, volume, "Available")
         claim = access | {"volumeName": name, "resources": {"requests": size}}
         create("PersistentVolumeClaim", {"name": "models", "namespace": name}, claim, "Bound")
         yield Workspace(cluster, name)
     finally:
-        # A namespace takes seconds to start on its contents, and pods would keep the cores busy.
+        # Deleting a namespace stops its pods only seconds later, and they would use the cores.
         cluster.kubectl("delete", "pd", "--all", f"--namespace={name}", "--wait=false")
         cluster.kubectl(
             "delete", f"namespace/{name}", f"pv/{name}", "--wait=false", "--ignore-not-found"
