@@ -1,12 +1,12 @@
-# docs/development.md describes these targets. Each sets up what it needs.
+# docs/development.md describes these targets. Each target installs what it needs.
 
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
-# uv installs no bytecode. With this set, every engine in the tests would compile Paddle anew.
+# uv installs no bytecode, so with this variable set, every engine would compile Paddle anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Ruff finds only files that end in .py by itself.
+# The Python scripts in hack/, which ruff would miss because their names do not end in .py.
 SCRIPTS = $(shell grep -lsE '^.!.*python' hack/* | grep -v '\.py$$')
 CLUSTER = $(PYTHON) hack/cluster
 SUBMAKE = $(MAKE) --no-print-directory

@@ -1,10 +1,10 @@
-# The chart's values on the development cluster, whose pods can pull and download nothing.
+# The chart's values on the development cluster, whose pods have no outside network.
 image:
   registry: localhost/pdserve
   pullPolicy: Never
   operator: {tag: dev}
   runtime: {tag: dev}
-  # The node has no GPU. With the CPU image, a pod that asks for one still starts and says so.
+  # The node has no GPU. With the CPU image, a pod that asks for one starts and reports NoCudaDevice.
   runtimeGpu: {repository: runtime, tag: dev}
 modelCache:
   volume:

@@ -1,5 +1,5 @@
-# A folder of the host's, for weights. Pods mount a claim, since the `restricted` Pod Security
-# level forbids a hostPath volume of their own. hack/pdserve_dev/release.py fills it in.
+# A claim on a folder of the host's, for weights. Pods need a claim because the `restricted` Pod
+# Security level forbids hostPath volumes. hack/pdserve_dev/release.py fills in the variables.
 apiVersion: v1
 kind: PersistentVolume
 metadata: {name: $name}

@@ -5,7 +5,7 @@ import sys
 
 from pdserve_dev import paths
 
-# Checked here, since an old Python cannot even import the other modules.
+# The version is checked here, since an old Python cannot even import the other modules.
 if not (3, 11) <= sys.version_info[:2] <= (3, 13):
     _python = str(paths.VENV_BIN / "python")
     if os.access(_python, os.X_OK) and sys.prefix != str(paths.VENV):

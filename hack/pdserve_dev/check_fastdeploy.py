@@ -1,4 +1,4 @@
-"""Proves on a real cluster what no gate can for this engine: that the KV reaches decode."""
+"""Checks on a real cluster that FastDeploy's KV reaches decode, which no readiness gate shows."""
 
 import argparse
 import json
@@ -19,8 +19,8 @@ from pdserve_operator.api.names import DEPLOYMENT_LABEL, MODEL_ROLES, ROLE_LABEL
 from pdserve_operator.objects import condition_of
 from pdserve_runtime.contract import HTTP_PORT
 
-_PULL_SECONDS = 1800  # beside the start-up deadlines, for an image of tens of gigabytes
-# Several blocks of it, so that the code lies in KV which decode cannot have computed.
+_PULL_SECONDS = 1800  # added to the start-up deadlines, to pull an image of tens of gigabytes
+# The filler is several blocks long, so the code before it lies in KV that only prefill computed.
 _FILLER = " ".join(["The weather is mild today and the roads are clear."] * 30)
 
 Kubectl = Callable[..., str]
@@ -36,7 +36,7 @@ def run() -> None:
     kubectl = partial(_kubectl, args.context, args.namespace)
     name = deployment.metadata.name
     resource = deployment.model_dump(mode="json", exclude_unset=True) | {"metadata": {"name": name}}
-    # Not `apply`: a deployment that exists is somebody's, and this one is deleted at the end.
+    # `create` refuses a name that is taken. `apply` would lead us to delete that deployment.
     kubectl("create", "--filename=-", stdin=json.dumps(resource))
     try:
         seconds = 2 * deployment.spec.startup_timeout_seconds + _PULL_SECONDS

@@ -60,7 +60,7 @@ class Cluster(ABC):
         return _READY_FILE.exists() and self._is_alive()
 
     def up(self) -> bool:
-        """Return whether the cluster had to be started."""
+        """Start the cluster unless it is up, and return whether it had to be started."""
         conda.link_clients()
         with caching.locked(_LOCK_FILE):
             if self.is_up():
@@ -99,7 +99,7 @@ class Cluster(ABC):
                 self.down()
 
     def environment(self) -> dict[str, str]:
-        # These could point helm at another cluster, whatever the kubeconfig says.
+        # HELM_KUBE* variables could point helm at another cluster, whatever the kubeconfig says.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("HELM_KUBE")}
         return inherited | {
             "PATH": os.pathsep.join((str(paths.VENV_BIN), *os.get_exec_path())),

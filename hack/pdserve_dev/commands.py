@@ -44,7 +44,7 @@ def output(
 
 
 def show(command: Command, *, seconds: float, env: Environment | None = None) -> None:
-    """Run a slow program in view, so that its progress shows."""
+    """Run a slow program with its output on our standard error, so that its progress shows."""
     with (
         _checked(command, seconds),
         _stopped_on_exit(

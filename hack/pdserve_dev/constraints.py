@@ -13,7 +13,7 @@ _HEADER = """\
 # is missing; delete a line first to move that package to its newest release.
 """
 
-# CUDA builds of torch and Paddle pin these themselves, each to other versions.
+# CUDA builds of torch and Paddle pin these packages themselves, to different versions.
 _LEFT_TO_CUDA_BUILDS = re.compile(r"(nvidia-[\w-]+|triton|cuda-toolkit)==")
 
 

@@ -16,7 +16,8 @@ from pdserve_dev.progress import say, step, wait_for
 _NAME = "pdserve"
 _NODE = f"{_NAME}-control-plane"
 
-# A node image fits only the kind release that published it, and its tag may be published again.
+# A node image works only with the kind release that published it. It is pinned by digest, because
+# a later release may publish the same tag again.
 _KIND_SPEC = "kubernetes-kind=0.31.0"
 _NODE_DIGEST = "sha256:08497ee19eace7b4b5348db5c6a1591d7752b164530a36f855cb0f2bdcbadd48"
 _NODE_IMAGE = f"kindest/node:v{conda.KUBERNETES_VERSION}@{_NODE_DIGEST}"
@@ -69,7 +70,7 @@ class KindCluster(Cluster):
         ]
 
     def _start(self) -> None:
-        self._stop()  # a node outlives a deleted cache folder
+        self._stop()  # a node may be left from a run whose cache folder was deleted
         shared = {"hostPath": str(paths.SHARED), "containerPath": str(paths.SHARED)}
         # kind 0.31 writes kubeadm's v1beta3, in which extraArgs is a map.
         patch = {

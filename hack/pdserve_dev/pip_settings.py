@@ -49,7 +49,7 @@ class PipSettings:
         settings = {
             "UV_DEFAULT_INDEX": self.index_url,
             "UV_INDEX": " ".join(self.extra_index_urls),
-            # As pip does: an extra index adds versions, and hides none.
+            # Pick the best version from all indexes, as pip does. uv would use only the first.
             "UV_INDEX_STRATEGY": "unsafe-best-match" if self.extra_index_urls else "",
             "UV_FIND_LINKS": ",".join(self.find_links),
             "UV_INSECURE_HOST": " ".join(self.trusted_hosts),

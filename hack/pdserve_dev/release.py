@@ -15,7 +15,8 @@ _RELEASE = "pdserve"
 _NAMESPACE = "--namespace=pdserve-system"
 _WAIT_SECONDS = 180
 
-# The tag never changes, so the operator's Deployment records which build it was started from.
+# Every build has the same tag, so the operator's Deployment records its image's id in this
+# annotation. That tells `make up` whether to restart the operator.
 _IMAGE_ANNOTATION = "pdserve.dev/dev-image-id"
 
 
@@ -43,7 +44,7 @@ def describe_pods(cluster: Cluster, namespace_flag: str) -> None:
 
 
 def create_claim(cluster: Cluster, folder: Path) -> None:
-    """A claim in `default`, named after a folder that the node can see."""
+    """Make a claim in `default` on a folder that the node can see, with the folder's name."""
     template = string.Template((paths.HACK / "shared-claim.yaml").read_text())
     manifest = template.substitute(name=folder.name, path=json.dumps(str(folder)))
     cluster.kubectl("apply", "--filename=-", stdin=manifest)
@@ -53,7 +54,7 @@ def create_claim(cluster: Cluster, folder: Path) -> None:
 
 
 def _install_chart(cluster: Cluster, operator_image_id: str) -> None:
-    # Restart first: helm would wait in vain for an operator that the new build repairs.
+    # Restart before helm runs, or it would wait in vain for a broken operator of the last build.
     for name, image_id in _deployed_image_ids(cluster).items():
         if image_id != operator_image_id:
             cluster.kubectl("rollout", "restart", f"deployment/{name}", _NAMESPACE)

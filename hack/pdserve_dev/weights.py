@@ -16,7 +16,7 @@ _FIT_MINUTES = 24
 
 
 def download() -> None:
-    """Pods have no outside network, so the host downloads for them."""
+    """Download the model on the host, since pods have no outside network."""
     caching.once(paths.MODEL_CACHE / ".stamp", (MODEL, _FILES), _download)
 
 
@@ -30,7 +30,7 @@ def fit_mtp_head() -> None:
 
 
 def make_mountable(root: Path) -> None:
-    """Let any user read `root`, and check that it is whole when mounted on its own."""
+    """Let any user read `root`, and check that no link in it leads outside it."""
     for path in (root, *root.rglob("*")):
         if not path.is_symlink():
             readable = 0o555 if path.is_dir() else 0o444

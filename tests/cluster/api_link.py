@@ -13,7 +13,7 @@ class ApiLink(Relay):
     def __init__(self, cluster):
         self._open, self._silenced = set(), set()
         super().__init__(cluster.node_address, urlsplit(cluster.server).port)
-        self.passing = self.resume  # while it is clear, every answer is held back
+        self.passing = self.resume  # an Event: while it is clear, every answer is held back
         self.passing.set()
 
     @property
@@ -22,7 +22,7 @@ class ApiLink(Relay):
         return with_env("router", KUBERNETES_SERVICE_HOST=host, KUBERNETES_SERVICE_PORT=port)
 
     def cut(self):
-        """Open connections lose all that comes from now on, with no sign. New ones work."""
+        """Silently drop all further answers on the open connections. New connections work."""
         self._silenced |= self._open
 
     def _relay(self, client):

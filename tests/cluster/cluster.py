@@ -1,4 +1,4 @@
-"""The cluster that `hack/cluster run` points at: kubectl for acting, raw reads for waiting."""
+"""The cluster that `hack/cluster run` points at. Tests act with kubectl, and poll over HTTP."""
 
 import json
 import os
@@ -57,7 +57,7 @@ def direct_session():
 
 class Cluster:
     def __init__(self):
-        # Otherwise KUBECONFIG may name a cluster that someone cares about.
+        # Outside `hack/cluster run`, KUBECONFIG may name a cluster that someone cares about.
         if "PDSERVE_SHARED_DIR" not in os.environ:
             raise RuntimeError("run this through `hack/cluster run`, after `make up`")
         settings = Configuration()

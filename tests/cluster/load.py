@@ -18,7 +18,10 @@ _LEAST_MARGIN = 2e-3  # between the two likeliest tokens, far above fp32's round
 
 @functools.cache
 def references(models, count=4):
-    """Prompts with no near-tie under either set of weights, each with the answer of both."""
+    """Maps prompts to their right answers, and each answer to the weights that give it.
+
+    A prompt is left out if two tokens nearly tie, since rounding could then change the answer.
+    """
     rng, found = np.random.default_rng(0), {}
     while len(found) < count:
         prompt = rng.integers(0, 256, 40).tolist()

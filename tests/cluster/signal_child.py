@@ -21,4 +21,4 @@ if __name__ == "__main__":
     time.sleep(float(delay))
     print(time.time(), flush=True)
     os.kill(pid, signal.Signals[signal_name])
-    time.sleep(float(linger))  # the end of an exec takes CPU, which a benchmark would measure
+    time.sleep(float(linger))  # ending a `kubectl exec` takes CPU, which would skew a benchmark

@@ -31,7 +31,7 @@ def simulated_manifest(name="chat", *, prefill=1, decode=1, **overrides):
 
 @contextmanager
 def simulated_pods(cluster, namespace):
-    """Yields a set. No new pod starts while its role is in there."""
+    """Yields a set of roles. While a test keeps a role in it, no new pod of that role starts."""
     address, stop, stuck = cluster.node_address, threading.Event(), set()
     with ThreadPoolExecutor() as pool:
         jobs = [

@@ -54,7 +54,7 @@ def test_an_edited_child_is_repaired(idle, plural, operation, path, value):
 
 
 def settled(space, plural):
-    """The children, unless the routers are still to be renewed for a new ServiceAccount."""
+    """The children of a kind, or a false value while a new ServiceAccount is replacing routers."""
     (account,), routers = space.children("serviceaccounts"), space.children("replicasets", "router")
     return routers and created_at(routers[0]) >= created_at(account) and space.children(plural)
 

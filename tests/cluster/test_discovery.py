@@ -14,7 +14,7 @@ from tests.cluster.workspace import tiny_manifest
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("discovery")]
 
 GATE = "example.com/in-service"
-# SIGTERM comes after the hook, so a pod that is told to go stays healthy meanwhile.
+# SIGTERM comes only after the preStop hook, so with this one a deleted pod stays healthy for 60 s.
 LINGERS = {"name": "runtime", "lifecycle": {"preStop": {"exec": {"command": ["sleep", "60"]}}}}
 DECODE = {"spec": {"readinessGates": [{"conditionType": GATE}], "containers": [LINGERS]}}
 
@@ -65,6 +65,6 @@ def test_no_request_reaches_a_pod_that_left(shared_space, link, leaving, watch):
         space.complete()
     heard = re.findall(f'pod {address}: ([^"]*)', space.kubectl("logs", name_of(router)).stdout)
     assert ("Ready", "no longer a ready endpoint") in itertools.pairwise(heard)
-    if leaving != "forced":  # the kubelet gives that one only a few seconds
+    if leaving != "forced":  # the kubelet ends a force-deleted pod within seconds
         status = space.pod_status(victim)
         assert (status["phase"], status["counters"]) == ("Ready", before)

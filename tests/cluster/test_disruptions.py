@@ -37,7 +37,7 @@ def wait_gone(space, pods):
 
 @contextmanager
 def no_stream_cut(space, router):
-    """Failover would hide a drain that does not work."""
+    """Fails if the router had to resume a stream, which would hide a drain that does not work."""
     before = space.router_status(router)["counters"]
     yield
     after = space.router_status(router)["counters"]
@@ -73,7 +73,7 @@ def test_a_forced_delete_of_prefill_and_decode(space, models):
     with Load(space, models, clients=4):
 
         def stuck_in_mid_stream():
-            """Otherwise its short streams would end within the kubelet's last seconds of grace."""
+            """Freeze the engine inside a stream, which would otherwise end before the pod does."""
             space.signal(victims[1], ENGINE, "SIGSTOP")
             counters = space.pod_status(victims[1])["counters"]
             if (counters["generatedTokens"] - at_rest) % TOKENS:

@@ -1,4 +1,4 @@
-"""The examples that no other test applies. Where the node lacks something, an edit says so."""
+"""The examples that no other test applies. Each is edited only for what the node lacks."""
 
 import json
 import re
@@ -50,7 +50,7 @@ def test_weights_on_a_claim_served_through_an_ingress(space):
     space.apply(example("weights-on-pvc", {"name": "/models/tiny"}))
     space.wait_serving()
     space.kubectl("apply", "--filename", EXAMPLES / "ingress.yaml")
-    space.patch("ingress/chat", {"spec": {"ingressClassName": None}})  # Traefik takes those
+    space.patch("ingress/chat", {"spec": {"ingressClassName": None}})  # so Traefik takes it
     port = free_port()
     command = [Path(sys.executable).with_name("traefik"), "--global.checknewversion=false"]
     command += [f"--entrypoints.web.address={HOST}:{port}"]
@@ -70,7 +70,7 @@ def test_weights_on_a_claim_served_through_an_ingress(space):
         with call("/v1/completions", json=body, stream=True) as response:
             next(events(response))
             counters = space.pod_status(space.pods("decode")[0])["counters"]
-            assert counters["generatedTokens"] < 128 * 500, "it came only with the last token"
+            assert counters["generatedTokens"] < 128 * 500, "the Ingress buffered the stream"
     space.kubectl("delete", "ingress/chat")
 
 
@@ -80,7 +80,7 @@ def gated(space, models):
     with Hub(space.cluster.node_address, models / "tiny") as hub:
         role = with_env(HF_ENDPOINT=hub.url, HF_HUB_OFFLINE=0, HF_HUB_CACHE="/tmp/hub")
         role["podTemplate"]["spec"]["volumes"] = [{"name": "model-cache", "emptyDir": {}}]
-        # A shell, or the kubelet, would expand this name.
+        # The name must reach the pod unchanged, though a shell or the kubelet would expand it.
         model = {"maxLength": 256, "servedName": "a; $(HOME) `id` $$"}
         space.apply(example("gated-model", model, ON_CPU | role))
         yield hub, model["servedName"]

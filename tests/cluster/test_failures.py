@@ -93,7 +93,8 @@ def test_a_gpu_pod_waits_for_a_gpu_and_never_falls_back_to_cpu(space, advertise_
     assert not any(map(is_ready, space.pods()))
 
 
-# A slow interpreter: it has no handler until well after the kubelet has begun to stop it.
+# Starts the supervisor late, so that it has no SIGTERM handler until a second after the kubelet
+# has begun to stop the pod. The sign of that is a second process: the preStop hook.
 SLOW_START = """
 import glob, time
 while glob.glob("/proc/[0-9]*") == ["/proc/1"]:

@@ -28,7 +28,7 @@ PROMPT = "one two three"
 
 
 class StandIn:
-    """Builds specs that run it, and sets its switches through the models volume."""
+    """Builds specs that run FastDeploy's stand-in, and sets its switches on the models volume."""
 
     def __init__(self, models):
         self._models, self._name = models, f"switches-{secrets.token_hex(4)}"
@@ -116,13 +116,13 @@ def test_a_pod_starts_serves_outlives_sigkill_and_drains(space, stand_in):
 
 
 def from_the_hub(manifest, models):
-    """The same, with a Hub id that the models volume holds, as a model cache would."""
+    """Edit `manifest` to name a Hub id, and make the models volume its model cache."""
     commit, spec = "a" * 40, manifest["spec"]
     shutil.copytree(models / "other", models / "models--org--tiny/snapshots" / commit)
     spec["model"] |= {"name": "org/tiny", "revision": commit}
     spec["speculative"] = {"method": "mtp", "model": "/models/other"}
     fetch = {"name": "fetch", "env": [{"name": "HF_HUB_CACHE", "value": "/models"}]}
-    no_claim = {"name": "model-cache", "emptyDir": {}}  # this namespace lacks the chart's
+    no_claim = {"name": "model-cache", "emptyDir": {}}  # the chart's claim is only in `default`
     for role in MODEL_ROLES:
         spec[role]["podTemplate"]["spec"] |= {"initContainers": [fetch], "volumes": [no_claim]}
     return manifest

@@ -1,6 +1,7 @@
 """The chart's queries and KEDA's, in a real Prometheus that scrapes real pods.
 
-Neither the Prometheus Operator nor KEDA runs here. `scrape_jobs` does the former's translation.
+Neither the Prometheus Operator nor KEDA runs here, so `scrape_jobs` itself turns each PodMonitor
+into Prometheus jobs.
 """
 
 import json
@@ -77,7 +78,7 @@ def test_every_query_has_data_and_a_failure_raises_its_alert(space, prometheus):
 
     dashboard = json.loads(of_kind(CHART, "ConfigMap")[0]["data"]["pdserve.json"])
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
-    # Without its threshold, so that a healthy deployment shows that the series exist.
+    # Each alert loses its threshold, so that a healthy deployment shows that its series exist.
     alerts = [re.split(r" (?:==|>) [\d.]+", r["expr"])[0] for r in RULES["groups"][0]["rules"]]
     scaler, scaled = yaml.safe_load_all((REPO / "examples/keda.yaml").read_text())
     keda = scaled["spec"]["triggers"][0]["metadata"]["query"].replace("default", space.namespace)

@@ -26,7 +26,7 @@ def test_a_leader_that_loses_the_lease_exits_and_work_goes_on(cluster, space):
 
     before = wait_for("two replicas", lambda: len(found := restarts()) == 2 and found)
     leader = wait_for("a leader", lambda: cluster.leader() in before and cluster.leader())
-    # To the others, this is a leader that has died without a word.
+    # To both replicas, the Lease then looks held by a leader that died without releasing it.
     patch = json.dumps({"spec": {"holderIdentity": "another"}})
     cluster.kubectl("patch", "lease/pdserve-operator", OPERATOR[1], "--type=merge", "-p", patch)
     wait_for("it to exit", lambda: restarts() == before | {leader: before[leader] + 1})
@@ -40,7 +40,7 @@ def test_a_leader_that_loses_the_lease_exits_and_work_goes_on(cluster, space):
 
 @pytest.fixture
 def uninstalled(cluster, space, tmp_path):
-    """The release is removed from under a resource, whose children's uids this yields."""
+    """Uninstalls the release while a PDDeployment exists, and yields its children's uids."""
     space.apply(tiny_manifest(**NO_PODS))
     space.wait_reason("ScaledToZero")
     uids = child_uids(space)
@@ -77,7 +77,7 @@ def test_resources_outlive_the_release_and_one_for_a_single_namespace_takes_over
 
 
 def check_liveness_fails_with_a_dead_watch(space, folder):
-    """A second operator, with that release's rights less the one to watch Services."""
+    """Runs a second operator with the scoped release's rights, but not to watch Services."""
     rules = space.get("roles", "scoped-operator")["rules"]
     for rule in rules:
         if "services" in rule["resources"]:

@@ -1,6 +1,6 @@
 """The operator's own faults, against the real API server, with simulated pod status.
 
-Its controller runs in this process and hears no events at all, so it lives on its lists alone.
+Its controller runs in this process and gets no watch events, so it learns only from full lists.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ def no_other_operator(cluster, shared_space):
 
 
 class Operator:
-    """With `fragile`, it loses all that it knows after each write that changes something."""
+    """A controller in a thread. With `fragile`, it restarts after each write that has an effect."""
 
     def __init__(self, namespace, *, fragile=False, after_write=lambda: None):
         self._namespace, self._fragile, self._after_write = namespace, fragile, after_write
@@ -93,7 +93,7 @@ class Operator:
 
 
 def end_state(space):
-    """All that the operator decides, without what the cluster makes up."""
+    """The children and the status, without the addresses and times that differ between runs."""
     state = {}
     parent = space.get("pddeployments", space.name)
     for plural in CHILD_KINDS:
@@ -114,7 +114,7 @@ def final_manifest():
 
 @pytest.fixture(scope="module")
 def expected(shared_space, no_other_operator):
-    """What the final spec gives when nothing goes wrong and nothing came before it."""
+    """The end state of the final spec when it is applied afresh and nothing goes wrong."""
     with Operator(shared_space.namespace).running():
         shared_space.apply(final_manifest())
         shared_space.wait_reason("Serving")

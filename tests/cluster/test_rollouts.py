@@ -64,7 +64,7 @@ def test_with_no_surge_old_pods_stay_through_a_delay_at_each_stage(cluster, spac
         space.apply(tiny_manifest(cache=EXACT, rollout=no_surge, **roles))
         old = space.wait_serving()["status"]["revision"]
         with Load(space, models) as load:
-            patient = {"args": ["--frozen-seconds=600"]}  # or its stopped engine is replaced
+            patient = {"args": ["--frozen-seconds=600"]}  # or the stopped engine is replaced
             space.edit(model=OTHER_WEIGHTS, prefill=held_at("planned,allocated") | patient)
             prefill, decode = new_pod("prefill"), new_pod("decode")
             wait_stage(prefill, "allocating the cache")
@@ -94,7 +94,7 @@ def test_with_no_surge_old_pods_stay_through_a_delay_at_each_stage(cluster, spac
 
 
 def test_a_full_cluster_stalls_a_rollout_until_a_pod_may_be_unavailable(space, advertise_gpus):
-    # Under another name, since a pod with a real GPU's would look for the device.
+    # The resource is not nvidia.com/gpu, since a pod that asks for that would look for a device.
     device = "example.com/accelerator"
     advertise_gpus("2", device)
     one_each = {"resources": {"limits": {device: 1}}}

@@ -1,4 +1,4 @@
-"""Who may do what. The cluster enforces no NetworkPolicy, so that test reads its selectors."""
+"""Who may do what. The cluster enforces no NetworkPolicy, so its selectors are read instead."""
 
 import pytest
 
@@ -17,7 +17,7 @@ def query(selector):
 
 
 def selected(space, peer):
-    """The API server does the matching."""
+    """The names of the pods that a NetworkPolicy peer selects, as the API server matches them."""
     find, namespaces = space.cluster.find, [space.namespace]
     if "namespaceSelector" in peer:
         namespaces = map(
@@ -63,7 +63,7 @@ def test_the_policy_admits_only_routers_peers_the_operator_and_scrapers(cluster,
 
 
 def test_the_operators_pods_pass_the_restricted_level(cluster):
-    """Model pods and routers must in every test, since their namespace enforces it."""
+    """Model pods and routers need no such test, since the tests' namespaces enforce the level."""
     level = "pod-security.kubernetes.io/enforce=restricted"
     result = cluster.kubectl("label", "--dry-run=server", "namespace/pdserve-system", level)
     assert not result.stderr

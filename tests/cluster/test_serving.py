@@ -67,7 +67,7 @@ def test_the_router_follows_endpoint_slices(space):
         return counters(space, pod)["generatedTokens"] > before
 
     wait_for("the new pod to get requests", lambda: served_by(second))
-    # Out of the Service but still healthy: only the EndpointSlice tells the router.
+    # The pod leaves its Service but stays healthy, so only the EndpointSlice tells the router.
     space.kubectl("label", "pod", name_of(first), "pdserve.dev/role-")
     wait_for("the relabelled pod to get no more", lambda: not served_by(first))
     assert space.pod_status(first)["phase"] == "Ready"
@@ -78,7 +78,7 @@ def test_the_router_follows_endpoint_slices(space):
     assert name_of(same) == name_of(router)
     assert same["status"]["containerStatuses"][0]["restartCount"] == 0
 
-    # The router's token dies with its account, and it would see no change from then on.
+    # A router's token dies with its ServiceAccount, so the operator must replace the router.
     space.kubectl("delete", "serviceaccount/chat-router", "--wait=false")
     space.wait_pod(
         "router", "a new router", lambda p: name_of(p) != name_of(router) and is_ready(p)

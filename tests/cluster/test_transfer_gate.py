@@ -42,7 +42,7 @@ def test_a_prefill_pod_with_a_broken_path_never_turns_ready_nor_stops_decode(clu
     space.wait_serving()
     decode = wait_gate(space, "decode", "NoPeer")
 
-    # It tells its peers an address at which nothing listens.
+    # With a false POD_IP, the prefill pod gives its peers an address at which nothing listens.
     space.edit(prefill={"replicas": 1} | with_env(POD_IP=cluster.node_address))
     message = space.wait_failure("TransferFailed")
     prefill = wait_probe(space, "prefill")

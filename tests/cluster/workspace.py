@@ -60,7 +60,7 @@ def held_at(stage):
 
 
 class Workspace:
-    """Most methods concern the PDDeployment called `name`."""
+    """A namespace, and the PDDeployment `name` in it, which most methods act on."""
 
     def __init__(self, cluster, namespace, name="chat"):
         self.cluster, self.namespace, self.name = cluster, namespace, name
@@ -123,7 +123,7 @@ class Workspace:
         return self.wait_status(f"the reason {reason}", lambda s: s["reason"] == reason, seconds)
 
     def wait_failure(self, reason):
-        """The full message of the failure."""
+        """Wait until the deployment is Degraded for `reason`, and return the full message."""
         degraded = condition_of(self.wait_reason(reason), "Degraded")
         assert (degraded["status"], degraded["reason"]) == ("True", reason)
         return degraded["message"]
@@ -140,7 +140,7 @@ class Workspace:
         return self.http.get(f"http://{pod['status']['podIP']}:8002/status", timeout=10).json()
 
     def evict(self, pod):
-        """As `kubectl drain` does. Returns whether the disruption budget allowed it."""
+        """Evict a pod as `kubectl drain` does, and return whether its budget allowed that."""
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
@@ -255,7 +255,7 @@ class Workspace:
 
 @contextmanager
 def models_folder():
-    """Checkpoints and the owner's hold, where the node can see them."""
+    """A folder that the node can see, with checkpoints and the hook that `held_at` uses."""
     folder = Path(os.environ["PDSERVE_SHARED_DIR"]) / f"models-{secrets.token_hex(4)}"
     try:
         checkpoints.write_checkpoint(folder / "tiny")

@@ -1,4 +1,4 @@
-"""The demo on the cluster. It talks to pods through the API server, which always reaches them."""
+"""The demo on the cluster. It calls pods through the API server, since it may not reach them."""
 
 import json
 import time
@@ -47,7 +47,7 @@ def _follow_start(cluster: Cluster) -> None:
     shown: dict[str, str] = {}
 
     def finished() -> bool:
-        # Read before the pods, so that the last lines show the state that ended the wait.
+        # Read the resource before its pods, so that the last lines printed show the final state.
         resource = json.loads(cluster.kubectl("get", "pddeployment", _NAME, "--output=json"))
         for name, pod in _pods(cluster).items():
             if shown.get(name) != (gates := _describe_gates(pod)):

@@ -1,4 +1,4 @@
-"""Where the demo runs."""
+"""Runs the demo on the cluster, or with `pdserve local` where no cluster can start."""
 
 import argparse
 

@@ -32,7 +32,7 @@ def memberships(listing: str) -> dict[str, str]:
 
 
 def join_new_subtree() -> list[Path]:
-    """Move this process into new cgroups, below its own where the version allows."""
+    """Move this process into new cgroups: below its present ones, or as near as v2 allows."""
     own = _own()
     if is_v2():
         parents = [_v2_parent(_MOUNT / own[""])]
@@ -51,7 +51,7 @@ def join_new_subtree() -> list[Path]:
 
 
 def hand_down_controllers(group: Path) -> None:
-    """Let a v2 group's children have limits. Only a group with no process of its own can."""
+    """Let a v2 group's children have limits. That needs an empty group, so we move to a leaf."""
     leaf = group / "init"
     leaf.mkdir(exist_ok=True)
     _join(leaf)
@@ -60,12 +60,12 @@ def hand_down_controllers(group: Path) -> None:
 
 
 def mount_subtree(*, v2: bool) -> None:
-    """In a cgroup namespace, a new mount shows only that namespace's subtree."""
+    """Mount the cgroups anew, so that the node sees only its own namespace's subtree."""
     if v2:
         commands.output(["mount", "-t", "cgroup2", "cgroup2", _MOUNT])
         return
     commands.output(["mount", "-t", "tmpfs", "tmpfs", _MOUNT])
-    # All of them, name=systemd too, or containerd reports an OOM kill as a plain error.
+    # Mount every hierarchy, even name=systemd, or containerd reports an OOM kill as a plain error.
     for name in filter(None, _own()):
         folder = _MOUNT / _folder(name)
         folder.mkdir()

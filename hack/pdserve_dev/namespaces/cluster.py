@@ -72,7 +72,7 @@ class NamespaceCluster(Cluster):
             wait_for("the node to boot", self._has_booted, seconds=600, every=0.1)
 
     def _launch_init(self) -> None:
-        # The cluster outlives this shell, so it takes none of its proxies or credentials along.
+        # The cluster outlives the user's shell, so it inherits no proxy settings or credentials.
         environment = {
             "PATH": programs.environment()["PATH"],
             "PYTHONPATH": str(paths.HACK),
@@ -109,7 +109,7 @@ class NamespaceCluster(Cluster):
 
 
 def _init_pid() -> int | None:
-    """The recorded id, but only while it is still that of this cluster's process 1."""
+    """The id of the node's process 1, or None if it has ended, even if its id was reused."""
     try:
         pid = int(layout.PID_FILE.read_text())
         arguments = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")

@@ -89,7 +89,7 @@ def containerd() -> list[str]:
         sandbox_image = "{layout.PAUSE_IMAGE}"
         # A root without CAP_SYS_RESOURCE cannot lower an OOM score, and no pod would start.
         restrict_oom_score_adj = true
-        # Its profile would be loaded into the machine's kernel.
+        # containerd would load its AppArmor profile into the machine's kernel.
         disable_apparmor = true
         [plugins."io.containerd.grpc.v1.cri".cni]
         bin_dir = "{programs.APT_ROOT}/usr/lib/cni"
@@ -117,7 +117,7 @@ def kubelet() -> list[str]:
         "resolvConf": "",
         "clusterDNS": [layout.NODE_IP],
         "clusterDomain": "cluster.local",
-        # The disk is the user's, and a collected image could not be pulled again.
+        # Never act on a full disk: it is the user's, and a removed image cannot be pulled again.
         "evictionHard": {"memory.available": "100Mi"},
         "imageGCHighThresholdPercent": 100,
     }
@@ -135,7 +135,7 @@ def proxy() -> list[str]:
         "proxy-mode": "nftables",
         "cluster-cidr": layout.POD_NETWORK,
         "oom-score-adj": 0,
-        # Zero means that it leaves the machine's conntrack settings alone.
+        # With zeros, kube-proxy leaves the machine's conntrack settings alone.
         "conntrack-max-per-core": 0,
         "conntrack-tcp-timeout-established": 0,
         "conntrack-tcp-timeout-close-wait": 0,

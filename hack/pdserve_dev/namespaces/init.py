@@ -41,7 +41,7 @@ class _Node:
                 now = time.strftime("%X")
                 name = names.pop(pid)
                 say(f"{now} {name} exited with {os.waitstatus_to_exitcode(status)}")
-                if name == "kube-apiserver":  # as a kubelet would, for the tests that kill it
+                if name == "kube-apiserver":  # the chaos test kills it, and expects it back
                     time.sleep(1)
                     self._spawn(daemons.api_server())
                     names[self._daemons[name].pid] = name

@@ -29,12 +29,12 @@ _KUBELET_TUNABLES = {
     "kernel/keys/root_maxbytes": 25_000_000,
 }
 
-# These belong to the network namespace.
+# Each network namespace has its own copy of these, so setting them changes only the node.
 _NETWORK_TUNABLES = {
     "ipv4/ip_forward": 1,
     "bridge/bridge-nf-call-iptables": 1,
-    # A Service with no endpoints refuses by ICMP. It would hang instead once redirects had used
-    # up the rate limit.
+    # A Service with no endpoints refuses connections with an ICMP message. If ICMP redirects used
+    # up the rate limit, such a connection would hang instead.
     "ipv4/icmp_ratelimit": 0,
     "ipv4/conf/all/send_redirects": 0,
     f"ipv4/conf/{layout.BRIDGE}/send_redirects": 0,
@@ -56,7 +56,7 @@ def furnish() -> None:
     _mount("-t", "proc", "proc", "/proc")
     socket.sethostname(layout.NODE_NAME)
     _build_network()
-    # The daemons have fixed paths under these three, their sockets included.
+    # The daemons keep files and sockets at fixed paths in these folders, so the node gets its own.
     _mount("-t", "tmpfs", "tmpfs", "/run")
     _mount("--bind", layout.VAR_LIB, "/var/lib")
     _mount("--bind", paths.LOGS, "/var/log")

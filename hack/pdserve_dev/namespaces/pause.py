@@ -13,7 +13,7 @@ from pdserve_dev.namespaces import layout, programs
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
-# A shell rather than a bare sleep: it reaps orphans where a pod shares its process namespace.
+# Unlike a bare sleep, a shell reaps the orphans of a pod that shares its process namespace.
 _COMMAND = ["/busybox", "sh", "-c", "trap exit TERM; while :; do /busybox sleep 3600 & wait; done"]
 
 

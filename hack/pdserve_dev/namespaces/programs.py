@@ -44,7 +44,7 @@ def new_packages(simulation: str) -> list[str]:
 
 
 def _unpack_apt_packages() -> None:
-    """Unpack rather than install.
+    """Unpack the apt packages into the cache, and do not install them.
 
     Installing would start containerd as a service, evict Docker's containerd, and upgrade whatever
     buildah's dependencies ask for (on Debian 12, login and passwd).

@@ -1,4 +1,7 @@
-"""Two pods of each role: a target, and a witness that no fault touches, so that leaks add up."""
+"""The deployment that the faults strike, with two pods of each role.
+
+One is the target. The other, the witness, is never touched, so that a leak in it adds up.
+"""
 
 import os
 from contextlib import contextmanager, suppress
@@ -18,13 +21,13 @@ _SCRIPT = Path(__file__).with_name("on_node.py").read_text()
 
 
 def wait_for(what, check):
-    """Anything may be down meanwhile, the API server included."""
+    """A wait that ignores failed requests, since any pod or the API server may be down."""
 
     def attempt():
         with suppress(requests.RequestException):
             return check()
 
-    return api.wait_for(what, attempt, 240)
+    return api.wait_for(what, attempt)
 
 
 def restarts(pod):
@@ -39,7 +42,7 @@ class Arena:
         role["args"] = [f"--lease-seconds={LEASE_SECONDS}", "--pull-stall-seconds=1"]
         roles = dict.fromkeys(MODEL_ROLES, role | {"replicas": 2}) | {"router": {"replicas": 2}}
         space.apply(tiny_manifest(cache={"dtype": "auto", "size": "768Ki"}, **roles))
-        space.wait_serving(240)
+        space.wait_serving()
         self.witnesses = {role: space.pods(role)[0] for role in POD_ROLES}
         self.wait_whole()
 
@@ -69,16 +72,16 @@ class Arena:
         wait_for("every block to be free", free)
 
     def wait_operator(self):
-        """Until it has acted on an edit."""
+        """Edit the spec, and wait until an operator has acted on the edit."""
         resource = wait_for("the API server", lambda: self.space.get("pddeployments", "chat"))
         self.space.edit(rollout={"maxSurge": resource["spec"]["rollout"]["maxSurge"] + 1})
-        self.space.wait_status("the operator to act", bool, 240)
+        self.space.wait_status("the operator to act", bool)
 
     def signal(self, pod, word, name):
         self._on_node("signal", uid_of(pod), word, name)
 
     def kill_api_server(self):
-        self._on_node("signal", "", "kube-apiserver", "SIGKILL", check=False)  # it cuts the exec
+        self._on_node("signal", "", "kube-apiserver", "SIGKILL", check=False)  # the exec dies too
 
     def usage(self):
         """The witnesses' descriptors and private bytes. None of them may have restarted."""
@@ -94,7 +97,10 @@ class Arena:
 
 @contextmanager
 def node_agent(cluster):
-    """From inside its own pod, nothing can stop or kill a container's first process."""
+    """A pod that sees all of the node's processes, from which signals are sent.
+
+    From inside its own pod, nothing can stop or kill a container's first process.
+    """
     container = {"name": "agent", "image": os.environ["PDSERVE_OPERATOR_IMAGE"]}
     container |= {"command": ["sleep", "infinity"], "imagePullPolicy": "Never"}
     container["securityContext"] = {"runAsUser": 0}

@@ -24,7 +24,7 @@ class Clients:
             for prompt, known in references(models, PROMPTS).items()
         }
         self.outcomes, self.problems = Counter(), []
-        self.router_faults = 0  # odd during one
+        self.router_faults = 0  # odd while a router fault is under way
         self._lock, self._in_flight = threading.Lock(), 0
         self._paused, self._stop = False, threading.Event()
         urls = [(steady_url, False), (steady_url, False), (service_url, True)]

@@ -1,4 +1,4 @@
-"""Each fault prepares, yields, strikes, and returns once there is proof that it took effect."""
+"""The faults. Each is a generator that prepares, yields, strikes, and waits for the effect."""
 
 import socket
 import time
@@ -52,7 +52,7 @@ def signal_operator(signal, arena, clients, rng):
     yield
     arena.signal(leader, "operator", signal)
     arena.wait_operator()
-    if signal == "SIGSTOP":  # it wakes as a former leader, and must not go on as one
+    if signal == "SIGSTOP":  # once woken, it must see that it lost the Lease, and exit
         arena.signal(leader, "operator", "SIGCONT")
     wait_for("it to restart", lambda: restarts(operators()[name_of(leader)]))
 
@@ -132,7 +132,7 @@ def drop_clients(step, arena, clients, rng):
             drop(0.02)
 
 
-# These take seconds to mend, and the others almost no time.
+# A deployment takes seconds to recover from the SLOW faults, and almost no time from the QUICK.
 SLOW = {
     **{
         f"{signal} {process}": partial(signal_process, process, signal)

@@ -32,7 +32,7 @@ def deck(count, seed):
 
 
 def run(space, models, names, seed):
-    """Fails at the first answer that is wrong, hung, or failed with no excuse."""
+    """Fails at the first answer that is wrong, hung, or failed though its router lived."""
     rng = random.Random(seed)
     with node_agent(space.cluster):
         arena = Arena(space, models)
