@@ -13,7 +13,8 @@ from kubernetes import config
 from kubernetes.client import Configuration
 
 OPERATOR = ("deployment/pdserve-operator", "--namespace=pdserve-system")
-# Enough for several pods to start at once on two busy cores. Only a failing test waits it out.
+# Enough for several pods to start at once on two busy cores. It stays below the default
+# drainTimeoutSeconds, so that a pod which sits out its drain fails the test that waits for it.
 DEADLINE_SECONDS = 240
 _PREFIXES = {
     "pddeployments": "/apis/pdserve.dev/v1alpha1",

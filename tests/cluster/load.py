@@ -1,9 +1,12 @@
 """Clients that send requests without pause, and check every answer against transformers."""
 
-import functools
+import hashlib
+import json
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 
@@ -13,27 +16,42 @@ from tests.support import reference
 from tests.support.pods import events
 
 TOKENS = 48
+_WEIGHTS = ("tiny", "other")
 _LEAST_MARGIN = 2e-3  # between the two likeliest tokens, far above fp32's rounding
 
 
-@functools.cache
 def references(models, count=4):
     """Maps prompts to their right answers, and each answer to the weights that give it.
 
-    A prompt is left out if two tokens nearly tie, since rounding could then change the answer.
+    Importing transformers takes seconds in each worker, so the result is kept in a file for as long
+    as the weights, the libraries and this code stay the same.
     """
-    rng, found = np.random.default_rng(0), {}
+    read = [Path(__file__), Path(reference.__file__)]
+    read += sorted(path for name in _WEIGHTS for path in (models / name).iterdir())
+    inputs = [path.read_bytes() for path in read], version("torch"), version("transformers"), count
+    file = models.with_name(f"references-{hashlib.sha256(repr(inputs).encode()).hexdigest()}.json")
+    if not file.exists():
+        draft = models / file.name  # renamed once it is whole, since another worker may read it
+        draft.write_text(json.dumps(_compute_references(models, count)))
+        draft.rename(file)
+    return {
+        tuple(prompt): {tuple(answer): name for name, answer in answers.items()}
+        for prompt, answers in json.loads(file.read_text())
+    }
+
+
+def _compute_references(models, count):
+    """A prompt is left out if two tokens nearly tie, since rounding could change its answer."""
+    rng, found = np.random.default_rng(0), []
     while len(found) < count:
         prompt = rng.integers(0, 256, 40).tolist()
-        answers = {
-            name: reference.greedy(models / name, prompt, TOKENS) for name in ("tiny", "other")
-        }
+        answers = {name: reference.greedy(models / name, prompt, TOKENS) for name in _WEIGHTS}
         ranked = [
             np.sort(reference.logprobs(models / name, prompt + answer)[len(prompt) - 1 : -1])
             for name, answer in answers.items()
         ]
         if all((rows[:, -1] - rows[:, -2]).min() > _LEAST_MARGIN for rows in ranked):
-            found[tuple(prompt)] = {tuple(answer): name for name, answer in answers.items()}
+            found.append((prompt, answers))
     return found
 
 

@@ -60,7 +60,9 @@ def test_no_request_reaches_a_pod_that_left(shared_space, link, leaving, watch):
     if watch == "cut":
         link.cut()
     LEAVINGS[leaving](space, victim)
-    wait_for("the router to drop it", lambda: address not in space.router_status(router)["pods"])
+    wait_for(
+        "the router to drop it", lambda: address not in space.router_status(router)["pods"], 90
+    )
     for _ in range(8):
         space.complete()
     heard = re.findall(f'pod {address}: ([^"]*)', space.kubectl("logs", name_of(router)).stdout)

@@ -5,6 +5,7 @@ import secrets
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -143,10 +144,10 @@ def test_a_hung_start_reaches_the_status_and_a_restart_mends_it(space, stand_in)
 
 
 def test_rollouts_between_engines_and_weights_mix_nothing_and_lose_nothing(space, stand_in, models):
-    builtin, answers, stop = tiny_manifest(), [], []
+    builtin, answers, stop = tiny_manifest(), [], threading.Event()
 
     def client(url):
-        while not stop:
+        while not stop.wait(0.02):  # the stand-in answers at once, and starting pods need the CPU
             text = text_of(stream(url))
             answers.append(text if text.endswith(PROMPT) else "builtin")
 
@@ -164,7 +165,7 @@ def test_rollouts_between_engines_and_weights_mix_nothing_and_lose_nothing(space
             roll_to(from_the_hub(stand_in.manifest(), models), f"model>model {PROMPT}")
             roll_to(builtin, "builtin")
         finally:
-            stop.append(True)
+            stop.set()
     asking.result()
     assert set(answers) == {"builtin", f"tiny>tiny {PROMPT}", f"model>model {PROMPT}"}
 

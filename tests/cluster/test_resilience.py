@@ -173,7 +173,7 @@ def test_a_resource_recreated_under_its_name_loses_nothing_to_the_old_view(expec
         for obj in old:
             for deleted in (False, True):
                 operator.loop.call_soon_threadsafe(
-                    partial(operator.controller.hear, obj, deleted=deleted)
+                    partial(operator.controller.on_event, obj, deleted=deleted)
                 )
         lists = operator.lists
         wait_for("some passes", lambda: operator.lists > lists + 5)

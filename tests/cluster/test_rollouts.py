@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from pdserve_operator.fleet.sets import is_ready, serves_alone
+from pdserve_operator.fleet.sets import is_ready
 from pdserve_operator.objects import condition_of, name_of, uid_of
 from pdserve_operator.readiness.gate import running_instance
 from tests.cluster.api_link import ApiLink
@@ -20,6 +20,12 @@ OTHER_WEIGHTS = {"name": "/models/other"}
 
 def revision_of(pod):
     return pod["metadata"]["labels"]["pdserve.dev/revision"]
+
+
+def serves_alone(pod):
+    """Whether a decode pod passed its transfer gate only because it has no peer yet."""
+    gate = condition_of(pod, "pdserve.dev/transfer-verified")
+    return (gate.get("status"), gate.get("reason")) == ("True", "NoPeer")
 
 
 def test_new_weights_take_over_and_kubectl_waits_for_the_end(space, models):

@@ -3,12 +3,15 @@
 import json
 
 import pytest
+import yaml
 
 from pdserve_cli.manifest import load_deployment
 from pdserve_operator.api import PDDeployment
 from tests.unit.cli.saved_manifests import SAME_MEANING, WITH_SCALARS
 from tests.unit.operator.api.invalid_specs import FASTDEPLOY, INVALID_NAMES, INVALID_SPECS
 from tests.unit.operator.builders import REPO, manifest
+
+STORED = sorted(REPO.glob("tests/unit/compatibility/stored/*/resources.yaml"))
 
 
 def dry_run(cluster, resource):
@@ -62,6 +65,22 @@ def test_defaulting_and_pruning_do_not_change_what_a_spec_means(cluster, spec):
     stored = json.loads(result.stdout)
     assert stored["spec"]["router"]["replicas"] == 1
     assert PDDeployment.model_validate(stored) == PDDeployment.model_validate(written)
+
+
+@pytest.mark.parametrize("file", STORED, ids=lambda file: file.parent.name)
+def test_what_each_release_stored_is_accepted_whole(cluster, file):
+    for resource in yaml.safe_load_all(file.read_text()):
+        result = dry_run(cluster, resource)
+        assert result.returncode == 0, result.stderr
+        returned = json.loads(result.stdout)["spec"]
+        assert without_additions(returned, resource["spec"]) == resource["spec"]
+
+
+def without_additions(returned, stored):
+    """A later release may fill in the defaults of fields that it added."""
+    if not (isinstance(returned, dict) and isinstance(stored, dict)):
+        return returned
+    return {k: without_additions(v, stored[k]) for k, v in returned.items() if k in stored}
 
 
 @pytest.mark.parametrize(

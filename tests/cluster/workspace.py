@@ -16,6 +16,8 @@ from tests.support import checkpoints
 
 SERVED_NAME = "tiny"
 MODEL_ROLES = ("prefill", "decode")
+# The requests are tiny, so that the pods of every worker fit on a node with two cores.
+SMALL_POD = {"gpus": 0, "maxSequences": 4, "resources": {"requests": {"cpu": "20m"}}}
 NO_PODS = {role: {"replicas": 0} for role in ("prefill", "decode", "router")}
 CHILD_KINDS = [
     "services",
@@ -38,8 +40,8 @@ def tiny_manifest(name="chat", *, model="tiny", **overrides):
     spec = {
         "model": {"name": f"/models/{model}", "servedName": SERVED_NAME, "volume": volume},
         "cache": {"dtype": "block_wise_fp8", "size": "8Mi"},
-        "prefill": {"gpus": 0, "maxSequences": 4},
-        "decode": {"gpus": 0, "maxSequences": 4},
+        "prefill": dict(SMALL_POD),
+        "decode": dict(SMALL_POD),
         "router": {"minHandoffChars": 0},
     }
     for field, value in overrides.items():
