@@ -32,7 +32,11 @@ def test_a_bad_edit_takes_nothing_down_and_the_next_takes_effect(space):
     finished = ("wait", "pd/chat", "--for=condition=Progressing=False", "--timeout=0")
     assert space.kubectl(*finished, check=False).returncode != 0
 
+    # New model pods are stuck, and with this edit the API server refuses decode's set as well.
+    space.edit(decode={"podTemplate": {"spec": {"noSuchField": True}}})
+    space.wait_failure("ChildRejected")
     check_a_new_key_takes_effect(space)
+    space.edit(decode={"podTemplate": None})
     space.wait_reason("ModelNotFound")
     assert space.complete() == first_answer
     routers = space.uids("router")
