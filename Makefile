@@ -36,9 +36,8 @@ setup: ## Make .venv, with the test tools, kubectl and helm
 	@$(PYTHON) hack/setup
 
 # The host tests keep the cores busy, and these cluster tests mostly wait, so they share the time.
-# Without `nice`, the host tests' many processes would leave the pods too little CPU.
 test: setup ## Lint, and run every test but the slow ones
-	@$(PYTHON) hack/side-by-side "nice -n 5 $(SUBMAKE) lint test-host" "$(SUBMAKE) test-cluster"
+	@$(PYTHON) hack/side-by-side "$(SUBMAKE) lint test-host" "$(SUBMAKE) test-cluster"
 
 lint: setup ## Check style, types, import rules and the chart
 	"$(BIN)/ruff" check . $(SCRIPTS)
