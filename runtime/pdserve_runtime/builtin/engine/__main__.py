@@ -1,3 +1,4 @@
+import gc
 import socket
 
 from pdserve_runtime.builtin.engine.tuning import tune_process
@@ -7,9 +8,11 @@ from pdserve_runtime.process.host import usable_cores
 
 def main(launch: Launch, supervisor: socket.socket) -> None:
     tune_process(launch.options.threads or usable_cores())
-
+    gc.disable()  # Paddle's import makes many lasting objects, which collections would only rescan
     from pdserve_runtime.builtin.engine.start import serve  # Paddle reads its settings on import
 
+    gc.freeze()
+    gc.enable()
     serve(launch, supervisor)
 
 
