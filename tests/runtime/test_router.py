@@ -3,20 +3,25 @@
 import pytest
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.pods import ModelPod, Router, events, holding
+from tests.support.pods import ModelPod, Router, events
 from tests.support.waiting import wait_for
 
 LONG = "a shared system prompt, " * 15
+
+
+@pytest.fixture(scope="module")
+def decode(tiny_model):
+    with ModelPod(tiny_model) as pod:
+        yield pod
 
 
 def leases(*pods):
     return [pod.status().counters.leases_granted for pod in pods]
 
 
-def test_it_never_pairs_two_revisions_or_two_sets_of_weights(tiny_model, tmp_path, keep):
+def test_it_never_pairs_two_revisions_or_two_sets_of_weights(tiny_model, decode, tmp_path, keep):
     other_weights = keep(ModelPod(write_checkpoint(tmp_path, seed=1), "prefill"))
     other_revision = keep(ModelPod(tiny_model, "prefill", revision="two"))
-    decode = keep(ModelPod(tiny_model))
     router = keep(Router(other_weights, other_revision, decode)).wait_ready()
     assert router.complete("hello") == decode.complete("hello")
     assert leases(other_weights, other_revision) == [0, 0]
@@ -28,9 +33,9 @@ def test_it_never_pairs_two_revisions_or_two_sets_of_weights(tiny_model, tmp_pat
     assert partner.status().counters.pulls_done == 8, "a revision with both roles comes first"
 
 
-def test_it_prefers_the_prefill_pod_with_the_prefix_and_skips_short_prompts(tiny_model, keep):
+def test_it_prefers_the_prefill_with_the_prefix_and_skips_short_prompts(tiny_model, decode, keep):
     prefills = [keep(ModelPod(tiny_model, "prefill")) for _ in range(2)]
-    router = keep(Router(*prefills, keep(ModelPod(tiny_model)), min_handoff_chars=20)).wait_ready()
+    router = keep(Router(*prefills, decode, min_handoff_chars=20)).wait_ready()
     router.complete("x" * 19)
     router.complete([1] * 4)
     router.post(
@@ -47,8 +52,8 @@ def test_it_prefers_the_prefill_pod_with_the_prefix_and_skips_short_prompts(tiny
     assert sum(leases(*prefills)) == 11
 
 
-def test_with_no_decode_pod_ready_it_says_so(tiny_model, keep):
-    router = keep(Router(keep(ModelPod(tiny_model, env=holding("started"))))).wait_ready("/livez")
+def test_with_no_decode_pod_ready_it_says_so(tiny_model, no_engine, keep):
+    router = keep(Router(keep(ModelPod(tiny_model, env=no_engine)))).wait_ready("/livez")
     response = router.post(prompt="hello")
     assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
     assert response.json()["error"]["message"] == "no decode pod is ready"
@@ -58,15 +63,9 @@ def test_with_no_decode_pod_ready_it_says_so(tiny_model, keep):
     assert router.post(prompt="hello", model="tiny").status_code == 503
 
 
-@pytest.fixture
-def long_model(tmp_path):
-    return write_checkpoint(tmp_path, max_position_embeddings=8192)
-
-
-def test_lost_pods_give_an_answer_or_an_error_and_never_silence(long_model, keep):
+def test_lost_pods_give_an_answer_or_an_error_and_never_silence(tiny_model, faults, keep):
     prefill, decode = (
-        keep(ModelPod(long_model, role, cache={"size_bytes": 8 << 20}))
-        for role in ("prefill", "decode")
+        keep(ModelPod(tiny_model, role, env=faults.env)) for role in ("prefill", "decode")
     )
     router = keep(Router(prefill, decode)).wait_ready()
     expected = router.complete("hello")
@@ -74,7 +73,8 @@ def test_lost_pods_give_an_answer_or_an_error_and_never_silence(long_model, keep
     wait_for(lambda: router.get("/readyz").text == "model pods ready: 1\n", "the router to notice")
     assert router.complete("hello") == expected
 
-    stream = events(router.post(prompt="a", max_tokens=8000, ignore_eos=True, stream=True))
+    faults.arm("stop")
+    stream = events(router.post(prompt="a", ignore_eos=True, stream=True))
     next(stream)
     decode.process.kill()
     assert "model pod failed" in list(stream)[-1]["error"]["message"]
