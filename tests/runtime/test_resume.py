@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from tests.runtime.conftest import MTP
 from tests.support.checkpoints import write_checkpoint
 from tests.support.link import Cut, PodLink
-from tests.support.pods import ModelPod, Router, events
+from tests.support.pods import IMPATIENT, ModelPod, Router, events
 
 CHAT = {"path": "/v1/chat/completions", "messages": [{"role": "user", "content": "hello"}]}
 TEXT = {"prompt": "a prompt that fills a few blocks of the cache"}
@@ -165,7 +165,8 @@ def test_with_no_fit_pod_a_stream_ends_in_an_error(tiny_model, tmp_path, keep):
     other_template = keep(ModelPod(settings.parent, served_name="two"))
     other_weights = keep(ModelPod(write_checkpoint(tmp_path, seed=1), served_name="two"))
     first, cut = keep(ModelPod(tiny_model)), Cut(3, now=False)
-    router = keep(Router(keep(PodLink(first, [cut])), other_template, other_weights)).wait_ready()
+    link = keep(PodLink(first, [cut]))
+    router = keep(Router(link, other_template, other_weights, env=IMPATIENT)).wait_ready()
     stream = events(router.post(**SHARED | CHAT, model="tiny"))
     list(islice(stream, 3))
     first.process.kill()

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.pods import ModelPod, Router, events
+from tests.support.pods import IMPATIENT, ModelPod, Router, events
 from tests.support.waiting import wait_for
 
 LONG = "a shared system prompt, " * 15
@@ -67,7 +67,7 @@ def test_lost_pods_give_an_answer_or_an_error_and_never_silence(tiny_model, faul
     prefill, decode = (
         keep(ModelPod(tiny_model, role, env=faults.env)) for role in ("prefill", "decode")
     )
-    router = keep(Router(prefill, decode)).wait_ready()
+    router = keep(Router(prefill, decode, env=IMPATIENT)).wait_ready()
     expected = router.complete("hello")
     prefill.process.terminate()
     wait_for(lambda: router.get("/readyz").text == "model pods ready: 1\n", "the router to notice")

@@ -154,7 +154,7 @@ def _serve(program):
                 os.close(fd)
         else:
             _become(request["command"], request["env"], fds)
-            with test:  # only now, since the test may signal as soon as it has the pid
+            with test:  # the pid goes last, since the test may signal as soon as it has it
                 test.send(b"%d" % os.getpid())
             runpy.run_module(program, run_name="__main__", alter_sys=True)
             return

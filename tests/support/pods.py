@@ -31,6 +31,8 @@ from tests.support.waiting import wait_for
 HOST = "127.0.0.1"
 MODEL = "tiny"
 HOLDS = Path(__file__).parent / "holds"
+# The environment of a router that gives up on a lost decode pod after 5 s.
+IMPATIENT = {"PYTHONPATH": str(HOLDS), "PDSERVE_TEST_ROUTER_WAIT": "5"}
 # Below Kubernetes' node ports, and the ports that the kernel hands out.
 _PORT_RANGES = [range(first, first + 500) for first in range(16_000, 30_000, 500)]
 

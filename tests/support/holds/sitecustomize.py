@@ -1,10 +1,11 @@
-"""Holds or faults a pod's processes. Put this folder on PYTHONPATH, and set any of these:
+"""Holds or faults the runtime's processes. Put this folder on PYTHONPATH, and set any of these:
 
 PDSERVE_TEST_HOLD: the stages at which the cache owner waits for SIGUSR1, with commas: started,
     planned, allocated, exported. It reports a stage before it waits, so /status shows it.
 PDSERVE_TEST_TRANSFER_FAULT: the file that `faulty_transfers` reads.
 PDSERVE_TEST_ENGINE_FAULTS: the folder that `faulty_engine` reads.
 PDSERVE_TEST_READY_HOLD: for how many seconds the supervisor holds /readyz open.
+PDSERVE_TEST_ROUTER_WAIT: for how many seconds a router waits for a decode pod to take over.
 """
 
 import os
@@ -39,3 +40,8 @@ if "pdserve_runtime.supervisor" in sys.orig_argv and "PDSERVE_TEST_READY_HOLD" i
     from pdserve_runtime.pod import probes
 
     probes.READY_HOLD_SECONDS = float(os.environ["PDSERVE_TEST_READY_HOLD"])
+
+if "pdserve_runtime.router" in sys.orig_argv and "PDSERVE_TEST_ROUTER_WAIT" in os.environ:
+    from pdserve_runtime.router import retries
+
+    retries.WAIT_SECONDS = float(os.environ["PDSERVE_TEST_ROUTER_WAIT"])
