@@ -21,5 +21,5 @@ class CanaryOffer(Message):
 
 
 class CanaryResult(Message):
-    incarnation: str  # of the pod that pulled
+    incarnation: str  # names the cache of the pod that pulled
     error: str | None = None

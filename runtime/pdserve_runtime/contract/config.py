@@ -54,11 +54,11 @@ class SpeculativeSettings(Message):
 
 
 class Listener(Message):
-    host: str = ""  # every address, of both families
+    host: str = ""  # empty means every IPv4 and IPv6 address
     port: int = HTTP_PORT
     admin_port: int | None = None
     drain_timeout_seconds: float = 300
-    client_timeout_seconds: float = 120  # to send a body, or to take any of an answer
+    client_timeout_seconds: float = 120  # how long a client may take to send, or pause reading
 
 
 class PodConfig(Listener):

@@ -10,10 +10,10 @@ FASTDEPLOY_BLOCK_SIZE = 64
 class FastDeployPorts(Message):
     api: int = 8180
     metrics: int = 8181
-    engine_queue: int = 8182  # also the suffix of every signal's name
+    engine_queue: int = 8182  # FastDeploy also ends each signal's name with this
     cache_queue: int = 8183
     connector: int = 8184
-    first_rdma: int = 8190  # and one more for each further rank
+    first_rdma: int = 8190  # each further rank takes the next port
 
 
 class FastDeploySettings(StockSettings):

@@ -64,7 +64,7 @@ class Counters(Message):
     leases_granted: int = 0
     leases_expired: int = 0
     pulls_done: int = 0
-    pulls_failed: int = 0  # each is followed by a local prefill
+    pulls_failed: int = 0  # after each, this pod computes the prompt itself
     bytes_pulled: int = 0
     engine_restarts: int = 0
 
@@ -91,7 +91,7 @@ class RouterCounters(Message):
     """Totals since the router started. Recovery hides faults, so each kind is counted."""
 
     prefill_retries: int = 0
-    decode_retries: int = 0  # before the client had any of the answer
+    decode_retries: int = 0  # retries before the client had any of the answer
     recomputes: int = 0  # prompts left to decode, because no prefill pod could serve
     resumes: int = 0  # streams carried on from the tokens already sent
     rejections: int = 0  # requests that got a 429 because the pods were full
