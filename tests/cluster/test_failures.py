@@ -34,7 +34,7 @@ FAILURES = {
     "UnsupportedModel": ({"model": "gpt2"}, "GPT2LMHeadModel"),
     "CacheTooLarge": (
         {"cache": {"size": "2Gi"}, "decode": limited_to("1Gi")},
-        r"2,?048.* MiB.* 1,?024.* MiB",
+        r"2\.0 GiB.* 1\.0 GiB",
     ),
     "CacheTooSmall": ({"cache": {"size": "16Ki"}}, r"\d.*one sequence of 512 tokens needs \d"),
     "InvalidArgs": ({"decode": {"args": ["--no-such-flag"]}}, "--no-such-flag"),
@@ -49,17 +49,20 @@ FAILURES = {
 
 @pytest.fixture(scope="module")
 def failing(cluster, models):
-    """A namespace with every case in it, named for its reason, so that they all start at once."""
-    cases = [
-        lone_decode(reason.lower(), **overrides) for reason, (overrides, _) in FAILURES.items()
-    ]
     with new_workspace(cluster, models) as space:
-        space.apply({"apiVersion": "v1", "kind": "List", "items": cases})
         yield space
 
 
 @pytest.fixture
 def case(failing, reason):
+    """This case's deployment. The next one's is applied too, so that its pod starts meanwhile.
+
+    All at once, the cases can starve the operator on two busy cores until it loses its Lease.
+    """
+    reasons = list(FAILURES)
+    for one in reasons[reasons.index(reason) :][:2]:
+        if not failing.get("pddeployments", one.lower()):
+            failing.apply(lone_decode(one.lower(), **FAILURES[one][0]))
     yield failing.sibling(reason.lower())
     failing.kubectl("delete", "pd", reason.lower())  # or its pod would restart again and again
 
