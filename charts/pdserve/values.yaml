@@ -64,7 +64,8 @@ watchNamespace: ""
 operator:
   replicas: 2 # one leads, and the rest stand by
   resources:
-    requests: {cpu: 50m, memory: 128Mi}
+    # On a busy node, CPU is shared out by request. With less, the leader may fail to renew its Lease.
+    requests: {cpu: 250m, memory: 128Mi}
     limits: {memory: 512Mi}
   tolerations: []
   nodeSelector: {}
