@@ -20,7 +20,7 @@ import yaml
 from benchmarks.report import Row, report
 from pdserve_operator.objects import Object
 from pdserve_runtime.process.host import die_with_parent
-from tests.cluster.cluster import Cluster
+from tests.cluster.cluster import Cluster, restarts
 from tests.cluster.workspace import Workspace
 from tests.unit.operator.builders import REPO
 
@@ -41,10 +41,6 @@ def busy_loops() -> Iterator[None]:
         yield
 
 
-def restarts(pods: list[Object]) -> int:
-    return sum(c["restartCount"] for pod in pods for c in pod["status"]["containerStatuses"])
-
-
 def start(space: Workspace, leases: list[Object]) -> tuple[float, int]:
     """Returns the seconds until every pod is Ready, and their restarts. Samples the Lease."""
     manifest = yaml.safe_load((REPO / "examples/quickstart.yaml").read_text())
@@ -57,7 +53,7 @@ def start(space: Workspace, leases: list[Object]) -> tuple[float, int]:
                 raise TimeoutError(f"not Ready in {DEADLINE_SECONDS} s:\n{space.describe()}")
             leases += [lease["spec"] for lease in space.cluster.find("leases", "pdserve-system")]
             time.sleep(1)
-        return time.monotonic() - began, restarts(space.pods())
+        return time.monotonic() - began, sum(map(restarts, space.pods()))
     finally:
         space.kubectl("delete", "pd", NAME, "--cascade=foreground")
 
@@ -65,12 +61,14 @@ def start(space: Workspace, leases: list[Object]) -> tuple[float, int]:
 def main() -> int:
     cluster = Cluster()
     space = Workspace(cluster, "default", NAME)
-    operator_restarts = restarts(cluster.find("pods", "pdserve-system"))
+    operator_restarts = sum(map(restarts, cluster.find("pods", "pdserve-system")))
     quiet_seconds, _ = start(space, [])
     leases: list[Object] = []
     with busy_loops():
         seconds, pod_restarts = start(space, leases)
-    operator_restarts = restarts(cluster.find("pods", "pdserve-system")) - operator_restarts
+    operator_restarts = (
+        sum(map(restarts, cluster.find("pods", "pdserve-system"))) - operator_restarts
+    )
     renewals = [datetime.fromisoformat(one["renewTime"]) for one in leases if "renewTime" in one]
     longest_gap = max((later - earlier).total_seconds() for earlier, later in pairwise(renewals))
     rows = [

@@ -50,6 +50,10 @@ def path_of(plural, namespace=None):
     return f"{_PREFIXES.get(plural, '/api/v1')}{scope}/{plural}"
 
 
+def restarts(pod):
+    return sum(container["restartCount"] for container in pod["status"]["containerStatuses"])
+
+
 def direct_session():
     session = requests.Session()
     session.trust_env = False  # a proxy cannot reach the cluster's addresses

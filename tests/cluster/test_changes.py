@@ -6,10 +6,11 @@ from contextlib import contextmanager
 
 import pytest
 
+from pdserve_operator.api.names import MODEL_ROLES
 from pdserve_operator.objects import condition_of, name_of
 from tests.cluster.cluster import direct_session, wait_for
 from tests.cluster.simulated_pods import simulated_manifest, simulated_pods
-from tests.cluster.workspace import MODEL_ROLES, tiny_manifest
+from tests.cluster.workspace import tiny_manifest
 from tests.unit.operator.builders import REPO
 
 REVISION = "pdserve.dev/revision"

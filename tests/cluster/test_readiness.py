@@ -8,7 +8,7 @@ import requests
 from pdserve_operator.fleet.sets import is_ready
 from pdserve_operator.objects import condition_of, name_of
 from pdserve_operator.readiness.gate import running_instance
-from tests.cluster.cluster import wait_for
+from tests.cluster.cluster import restarts, wait_for
 from tests.cluster.workspace import ENGINE, HELD_AT, OWNER, SERVED_NAME, held_at, tiny_manifest
 
 NO_OTHER_PODS = {"prefill": {"replicas": 0}, "router": {"replicas": 0}}
@@ -16,10 +16,6 @@ NO_OTHER_PODS = {"prefill": {"replicas": 0}, "router": {"replicas": 0}}
 
 def gate(pod):
     return condition_of(pod, "pdserve.dev/cache-ready")
-
-
-def restarts(pod):
-    return pod["status"]["containerStatuses"][0]["restartCount"]
 
 
 def wait_held(space, role, stage, restart_count=0):

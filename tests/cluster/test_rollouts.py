@@ -4,13 +4,14 @@ from contextlib import suppress
 
 import pytest
 
+from pdserve_operator.api.names import MODEL_ROLES
 from pdserve_operator.fleet.sets import is_ready
 from pdserve_operator.objects import condition_of, name_of, uid_of
 from pdserve_operator.readiness.gate import running_instance
 from tests.cluster.api_link import ApiLink
 from tests.cluster.cluster import wait_for
 from tests.cluster.load import Load
-from tests.cluster.workspace import ENGINE, HELD_AT, MODEL_ROLES, OWNER, held_at, tiny_manifest
+from tests.cluster.workspace import ENGINE, HELD_AT, OWNER, held_at, tiny_manifest
 
 pytestmark = pytest.mark.slow
 

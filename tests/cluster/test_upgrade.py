@@ -15,9 +15,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from pdserve_dev.images import PREVIOUS_TAGS, TAGS
 from pdserve_dev.paths import REPO
+from pdserve_operator.api.names import MODEL_ROLES
 from tests.cluster.cluster import wait_for
 from tests.cluster.load import Load
-from tests.cluster.workspace import MODEL_ROLES, tiny_manifest
+from tests.cluster.workspace import tiny_manifest
 
 pytestmark = [pytest.mark.slow, pytest.mark.exclusive]
 

@@ -15,7 +15,6 @@ from tests.cluster.cluster import DEADLINE_SECONDS, direct_session, wait_for
 from tests.support import checkpoints
 
 SERVED_NAME = "tiny"
-MODEL_ROLES = ("prefill", "decode")
 # The requests are tiny, so that the pods of every worker fit on a node with two cores.
 SMALL_POD = {"gpus": 0, "maxSequences": 4, "resources": {"requests": {"cpu": "20m"}}}
 NO_PODS = {role: {"replicas": 0} for role in ("prefill", "decode", "router")}

@@ -175,13 +175,12 @@ async def _converge(
     if all(obj["kind"] != "NetworkPolicy" for obj in supporting):
         await children.delete_all("NetworkPolicy")
     before = {pod_set.name: pod_set.replicas for pod_set in sets}
-    live = {}
+    desired, live = {name_of(obj): obj for obj in intent.replica_sets}, {}
     # Routers go first, so that a model template which is refused holds back no change of key.
     for roles in (["router"], MODEL_ROLES):
         names = [name for role, name in intent.target.set_names.items() if role in roles]
-        desired = {name_of(obj): obj for obj in intent.replica_sets if name_of(obj) in names}
         old = {s.name: s for s in sets if s.role in roles and s.name not in names}
-        for name in desired.keys() - before.keys() if old else ():
+        for name in set(names) - before.keys() if old else ():
             # A new set starts empty, so that no old pod is given up for a refused template.
             await children.apply(_with_replicas(desired[name], 0))
         # Sets shrink before any grows, so that the budgets hold after each write.

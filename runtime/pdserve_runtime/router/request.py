@@ -27,8 +27,12 @@ class ClientReply:
     def __init__(self, request: web.Request, headers: dict[str, str]) -> None:
         self._request, self._headers = request, headers
         self._stream = web.StreamResponse(headers=EVENT_STREAM_HEADERS | headers)
-        self.begun = False  # whether the client has part of an answer
         self.writes = 0
+
+    @property
+    def begun(self) -> bool:
+        """Whether the client has part of an answer."""
+        return self.writes > 0
 
     async def whole(self, answer: aiohttp.ClientResponse) -> web.Response:
         headers = self._headers | {n: answer.headers[n] for n in _KEPT if n in answer.headers}
@@ -40,8 +44,7 @@ class ClientReply:
                 continue
             try:
                 self.writes += 1
-                if not self.begun:
-                    self.begun = True
+                if self.writes == 1:
                     await self._stream.prepare(self._request)
                 if reader.complete:
                     return await self.end(events)

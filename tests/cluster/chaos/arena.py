@@ -13,6 +13,7 @@ from pdserve_operator.api.names import MODEL_ROLES, POD_ROLES
 from pdserve_operator.fleet.sets import is_ready
 from pdserve_operator.objects import name_of, uid_of
 from tests.cluster import cluster as api
+from tests.cluster.cluster import restarts
 from tests.cluster.workspace import tiny_manifest, with_env
 
 LEASE_SECONDS = 5
@@ -28,10 +29,6 @@ def wait_for(what, check):
             return check()
 
     return api.wait_for(what, attempt)
-
-
-def restarts(pod):
-    return sum(container["restartCount"] for container in pod["status"]["containerStatuses"])
 
 
 class Arena:

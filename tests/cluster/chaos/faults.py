@@ -8,8 +8,8 @@ from functools import partial
 from pdserve_operator.api.names import MODEL_ROLES, POD_ROLES
 from pdserve_operator.fleet.sets import is_ready
 from pdserve_operator.objects import name_of
-from tests.cluster.chaos.arena import restarts, wait_for
-from tests.cluster.cluster import OPERATOR
+from tests.cluster.chaos.arena import wait_for
+from tests.cluster.cluster import OPERATOR, restarts
 from tests.cluster.load import request_body
 from tests.support.pods import raw_request
 
