@@ -1,25 +1,98 @@
-"""Reads a checkpoint's JSON files."""
+"""Opens a checkpoint's files. A file that is there but broken never counts as absent."""
 
 import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from pdserve_runtime.errors import FatalError
+
+TEMPLATE_FOLDER = "additional_chat_templates"
+
+# Patterns for every file that can decide a token, besides config.json and the weights.
+TOKEN_FILES = (
+    "added_tokens.json",
+    f"{TEMPLATE_FOLDER}/*.jinja",
+    "chat_template.jinja",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+
+_LFS_POINTER = b"version https://git-lfs."
 
 
 def invalid(path: Path, problem: object) -> FatalError:
     return FatalError("InvalidCheckpoint", f"{path}: {problem}")
 
 
-def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
+def is_present(path: Path) -> bool:
+    """Unlike `Path.exists`, this counts a link whose target is gone."""
     try:
-        content = json.loads(path.read_bytes())
+        path.lstat()
+    except FileNotFoundError:
+        return False
     except OSError as error:
         raise invalid(path, error.strerror) from error
-    except ValueError as error:
+    return True
+
+
+def find_files(folder: Path, pattern: str) -> list[Path]:
+    """Unlike `Path.glob`, this lists broken links, and fails on a folder that it cannot list."""
+    parent = (folder / pattern).parent
+    if not is_present(parent):
+        return []
+    try:
+        found = [path for path in parent.iterdir() if path.match(pattern)]
+    except OSError as error:
+        raise _unreadable(parent, error) from error
+    # macOS leaves a hidden `._NAME` beside each file that it copies.
+    return sorted(path for path in found if not path.name.startswith("."))
+
+
+def token_files(folder: Path) -> list[Path]:
+    return [path for pattern in TOKEN_FILES for path in find_files(folder, pattern)]
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise invalid(path, "a folder or a device, not a file")
+        with path.open("rb") as file:
+            if os.pread(file.fileno(), len(_LFS_POINTER), 0) == _LFS_POINTER:
+                raise invalid(path, "a Git LFS pointer, not the file itself; run `git lfs pull`")
+            yield file
+    except OSError as error:
+        raise _unreadable(path, error) from error
+
+
+def read_text(path: Path) -> str:
+    with opened(path) as file:
+        try:
+            return file.read().decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise invalid(path, f"not UTF-8 text: {error}") from error
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not is_present(path):
+        return {}
+    try:
+        with opened(path) as file:
+            content = json.load(file)
+    except (ValueError, RecursionError) as error:
         raise invalid(path, f"not JSON: {error}") from error
     if not isinstance(content, dict):
         raise invalid(path, "not a JSON object")
     return content
+
+
+def _unreadable(path: Path, error: OSError) -> FatalError:
+    if isinstance(error, FileNotFoundError) and path.is_symlink():
+        return invalid(path, f"a link to {path.readlink()}, which is gone")
+    return invalid(path, error.strerror or error)
