@@ -191,8 +191,10 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: A branch, tag or commit on the Hub. Name a commit so that every pod loads
-                      the same.
+                    description: 'A branch, tag or commit on the Hub; by default main. It is looked up
+                      once for each revision
+
+                      of the deployment, and `status.commit` shows the result.'
                   servedName:
                     maxLength: 1024
                     minLength: 1
@@ -453,6 +455,9 @@ spec:
                 - fieldPath: .model
                   message: only the method mtp reads weights
                   rule: '!has(self.model) || self.method == ''mtp'''
+                - fieldPath: .revision
+                  message: a revision needs a Hub id in speculative.model
+                  rule: '!has(self.revision) || (has(self.model) && !self.model.startsWith(''/''))'
                 description: Speculative decoding, which changes speed but not output. Off by default.
                 properties:
                   method:
@@ -470,6 +475,12 @@ spec:
                       own, which the
 
                       fastdeploy engine looks for in the model''s `mtp` folder.'
+                  revision:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: A branch, tag or commit of `model` on the Hub, looked up as `model.revision`
+                      is.
                   tokens:
                     default: 1
                     description: Drafts per step.
@@ -585,7 +596,7 @@ spec:
                     description: 'Where to find the keys that clients must send as `Authorization: Bearer`,
                       one on each line.
 
-                      A router reads them when it starts.'
+                      A line may end in `# name`. Routers take up an edit without a restart.'
                     properties:
                       name:
                         description: The name of a Secret in the same namespace.
@@ -661,6 +672,12 @@ spec:
               revision:
                 type: string
                 description: The pdserve.dev/revision label of the model pods that match the current spec.
+              commit:
+                type: string
+                description: The Hub commit of the model, which every pod of that revision loads.
+              draftCommit:
+                type: string
+                description: The same for speculative.model.
               pendingDefaults:
                 items:
                   type: string

@@ -41,7 +41,8 @@ class ModelSpec(ApiModel):
     name: Text
     """A Hugging Face Hub id, or an absolute path, which makes no outside call."""
     revision: Text | None = None
-    """A branch, tag or commit on the Hub. Name a commit so that every pod loads the same."""
+    """A branch, tag or commit on the Hub; by default main. It is looked up once for each revision
+    of the deployment, and `status.commit` shows the result."""
     served_name: Text | None = None
     """What clients send as `model`; by default `name`. Keeps a stable name as weights change."""
     max_length: Annotated[int, Field(ge=2)] | None = None
@@ -137,6 +138,8 @@ class SpeculativeSpec(ApiModel):
     model: Text | None = None
     """A Hub id or an absolute path with the MTP weights; by default the model's own, which the
     fastdeploy engine looks for in the model's `mtp` folder."""
+    revision: Text | None = None
+    """A branch, tag or commit of `model` on the Hub, looked up as `model.revision` is."""
     tokens: Annotated[int, Field(ge=1, le=4)] = 1
     """Drafts per step."""
 
@@ -146,6 +149,12 @@ class SpeculativeSpec(ApiModel):
             message="only the method mtp reads weights",
             cel="!has(self.model) || self.method == 'mtp'",
             holds=lambda speculative: speculative.model is None or speculative.method == "mtp",
+        ),
+        Rule(
+            field="revision",
+            message="a revision needs a Hub id in speculative.model",
+            cel="!has(self.revision) || (has(self.model) && !self.model.startsWith('/'))",
+            holds=lambda draft: draft.revision is None or is_hub_id(draft.model or "/"),
         ),
     )
 
@@ -176,7 +185,7 @@ class RouterSpec(ApiModel):
     """The Service that clients call. It has the resource's name, and port 8000."""
     api_key_secret: SecretKey | None = None
     """Where to find the keys that clients must send as `Authorization: Bearer`, one on each line.
-    A router reads them when it starts."""
+    A line may end in `# name`. Routers take up an edit without a restart."""
 
 
 class RolloutSpec(ApiModel):

@@ -50,6 +50,10 @@ class Status(StatusModel):
     """The same in one short line. The conditions hold the full text."""
     revision: str | None = None
     """The pdserve.dev/revision label of the model pods that match the current spec."""
+    commit: str | None = None
+    """The Hub commit of the model, which every pod of that revision loads."""
+    draft_commit: str | None = None
+    """The same for speculative.model."""
     pending_defaults: list[str] | None = None
     """The chart's images and defaults that some model pods do not have yet. Those pods take them
     at their next rollout, which a change to rollout.restartedAt starts."""

@@ -13,6 +13,7 @@ from pdserve_runtime.contract.canary import (
 from pdserve_runtime.contract.config import (
     ADMIN_PORT,
     API_KEY_ENV,
+    COMMITS_ENV,
     CONFIG_ENV,
     CPU_REQUEST_ENV,
     HTTP_PORT,
@@ -25,6 +26,7 @@ from pdserve_runtime.contract.config import (
     TRANSFER_PORT,
     CacheDtype,
     CacheSettings,
+    Commits,
     Device,
     Listener,
     ModelSource,

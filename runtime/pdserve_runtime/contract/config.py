@@ -9,6 +9,7 @@ from pdserve_runtime.contract.engines import ENGINES
 
 CONFIG_ENV = "PDSERVE_CONFIG"
 API_KEY_ENV = "PDSERVE_API_KEY"  # one key on each line
+COMMITS_ENV = "PDSERVE_COMMITS"  # `Commits` as JSON; empty until a pod of the revision has told
 POD_IP_ENV = "POD_IP"  # the address that peers pull KV from
 CPU_REQUEST_ENV = "PDSERVE_CPU_REQUEST"  # whole cores; sets the engine's default thread count
 
@@ -41,6 +42,13 @@ class ModelSource(Message):
     max_length: int | None = None  # None: the model's own limit
 
 
+class Commits(Message):
+    """The Hub commits that a revision's weights come from. A local folder has none."""
+
+    model: str | None = None
+    draft: str | None = None  # of `speculative.model`
+
+
 class CacheSettings(Message):
     dtype: CacheDtype = "auto"
     block_size: int = 16
@@ -51,12 +59,14 @@ class SpeculativeSettings(Message):
     method: Literal["mtp", "ngram"]
     tokens: int = 1
     model: str | None = None  # None: the MTP weights are in the main checkpoint
+    revision: str | None = None  # of `model`
 
 
 class Listener(Message):
     host: str = ""  # empty means every IPv4 and IPv6 address
     port: int = HTTP_PORT
     admin_port: int | None = None
+    pod_key_file: str | None = None  # holds the deployment's pod key; None only in a start by hand
     drain_timeout_seconds: float = 300
     client_timeout_seconds: float = 120  # how long a client may take to send, or pause reading
 

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field
 
 from pdserve_runtime.contract.base import Message
-from pdserve_runtime.contract.config import Role
+from pdserve_runtime.contract.config import Commits, Role
 from pdserve_runtime.contract.engines import Abilities, abilities_in
 from pdserve_runtime.contract.sidecar import PushAddress
 
@@ -70,7 +70,7 @@ class Counters(Message):
 
 
 class PodStatus(Message):
-    # The version changes with the phase, stage or cache, and never repeats after a restart.
+    # The version changes with the phase, stage, commits or cache, and no restart repeats one.
     version: str
     deployment: str = ""
     engine: str
@@ -79,6 +79,7 @@ class PodStatus(Message):
     role: Role
     revision: str
     served_name: str = ""
+    commits: Commits | None = None  # set once the pod knows them, if any weights are on the Hub
     phase: Phase
     stage: str  # what the pod is waiting for, in words
     cause: Failure | None = None  # the last failure; a sidecar reports it until the pod is Ready

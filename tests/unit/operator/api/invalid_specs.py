@@ -54,6 +54,11 @@ INVALID_SPECS = [
     ({"speculative": {}}, "spec.speculative.method"),
     ({"speculative": {"method": "mtp", "tokens": 5}}, "spec.speculative.tokens"),
     ({"speculative": {"method": "ngram", "model": "org/head"}}, "spec.speculative.model"),
+    ({"speculative": {"method": "mtp", "revision": "v1"}}, "spec.speculative.revision"),
+    (
+        {"speculative": {"method": "mtp", "model": "/head", "revision": "v1"}},
+        "spec.speculative.revision",
+    ),
     ({"router": {"minHandoffChars": -1}}, "spec.router.minHandoffChars"),
     ({"transfer": {"backend": "tcp"}}, "spec.transfer.backend"),
     ({"router": {"service": {"type": "ExternalName"}}}, "spec.router.service.type"),
