@@ -25,7 +25,8 @@ class PodKey:
             raise FatalError("InvalidConfig", f"the pod key {file} is missing or empty")
 
     def headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {key.decode('latin-1')}" for key in self._keys()[:1]}
+        keys = self._keys()
+        return {"Authorization": f"Bearer {keys[0].decode(errors='replace')}"} if keys else {}
 
     def admits(self, request: web.Request) -> bool:
         given = bearer_token(request)
