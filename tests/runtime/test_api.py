@@ -13,6 +13,7 @@ import openai
 import pytest
 import requests
 
+from pdserve_runtime.web import resume
 from tests.support.checkpoints import CHAT_TEMPLATE, write_checkpoint
 from tests.support.pods import HOST, MODEL, ModelPod, Router, VllmRouter, counted, events
 
@@ -181,6 +182,49 @@ def test_logprobs_come_in_both_shapes(router):
     legacy = router.complete("hello", logprobs=1)["logprobs"]
     pairs = zip(legacy["tokens"], legacy["token_logprobs"], strict=True)
     assert legacy["top_logprobs"] == [dict([pair]) for pair in pairs]
+
+
+def test_prefixes_are_shared_only_within_one_cache_salt(pods, router):
+    prompt = [200 + index % 7 for index in range(65)]
+
+    def cached(salt):
+        before = {pod: pod.status() for pod in (pods.prefill, pods.decode)}
+        router.complete(prompt, cache_salt=salt, n=2)
+        prefill, decode = (counted(pod, status) for pod, status in before.items())
+        assert (decode.pulls_done, decode.pulls_failed) == (1, 0)
+        # The second choice finds the first's blocks on the decode pod.
+        return prefill.prompt_tokens_cached, decode.prompt_tokens_cached - 64
+
+    salts = ["a", None, "b", ""]
+    assert [cached(salt) for salt in salts] == [(0, 0)] * 4
+    assert [cached(salt) for salt in salts] == [(64, 64)] * 4
+
+
+@pytest.mark.parametrize(("granted", "pulled"), [("c", "d"), ("e", None), (None, "f")])
+def test_a_lease_cannot_be_pulled_under_another_cache_salt(pods, router, granted, pulled):
+    body = {"prompt": f"{granted} and {pulled} " * 4, "cache_salt": granted}
+    lease = pods.prefill.post(**body, kv_transfer_params={"do_remote_decode": True}).json()
+    before = pods.decode.status()
+    body |= {"cache_salt": pulled, "kv_transfer_params": lease["kv_transfer_params"]}
+    pods.decode.complete(**body)
+    moved = counted(pods.decode, before)
+    assert (moved.pulls_failed, moved.prompt_tokens_computed) == (1, len(body["prompt"]))
+
+
+def test_a_resumed_stream_keeps_its_cache_salt_and_tells_its_prompts_length(pods, router):
+    body = {"prompt": [210] * 33, "stream": True, "max_tokens": 4, "ignore_eos": True}
+
+    def stream(**fields):
+        before = pods.decode.status()
+        url, headers = f"{pods.decode.url}/v1/completions", {resume.NOTES_HEADER: "1"}
+        response = requests.post(url, json=body | fields, headers=headers, timeout=60)
+        assert response.headers[resume.PROMPT_TOKENS_HEADER] == "33"
+        return response.headers[resume.ORIGIN_HEADER], counted(pods.decode, before)
+
+    origin, _ = stream()
+    begun = {resume.RESUME_FIELD: {"origin": origin, "sent": {"0": {"tokens": [5]}}}}
+    assert stream(cache_salt="g", **begun)[1].prompt_tokens_cached == 0
+    assert stream(cache_salt="g", **begun)[1].prompt_tokens_cached == 32
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]

@@ -1,7 +1,8 @@
 """What a decode pod tells the router, so that another pod can carry its stream on.
 
-Asked by a header, the pod names the stream's origin in a response header, and puts one SSE comment,
-a note, before each event. So the router follows a stream without parsing its JSON:
+Asked by a header, the pod gives the stream's origin and its prompts' token count in response
+headers, and puts one SSE comment, a note, before each event. So the router follows a stream without
+parsing its JSON:
 
     :0 17 94       choice 0 got tokens 17 and 94
     :1 5 .         choice 1 got token 5, and has finished
@@ -21,6 +22,7 @@ from pdserve_runtime.web.errors import HttpError
 RESUME_FIELD = "pdserve_resume"
 NOTES_HEADER = "X-Pdserve-Notes"
 ORIGIN_HEADER = "X-Pdserve-Origin"
+PROMPT_TOKENS_HEADER = "X-Pdserve-Prompt-Tokens"
 END_NOTE = b":end"
 ERROR_NOTE = b":error"
 _FINISHED = b"."

@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from pdserve_runtime.builtin.engine.hashes import NO_SALT
 from pdserve_runtime.builtin.launch import Ping, Stage
 from pdserve_runtime.cache.messages import DeclineLease, Ticket
 from pdserve_runtime.process.channel import TaggedMessage
@@ -35,6 +36,7 @@ class Submit(TaggedMessage, frozen=True):
     ticket: Ticket | None = None  # pull the prompt's KV instead of computing it
     generated: tuple[int, ...] = ()  # tokens from another pod, whose answer this one carries on
     trace: str = ""  # the id that the logs know the request by
+    salt: bytes = NO_SALT  # from `hash_salt`; KV is shared only among requests with equal salts
 
 
 class Abort(TaggedMessage, frozen=True):

@@ -1,9 +1,8 @@
 """One request inside the engine, and the part of it that one step computes."""
 
-import hashlib
-from array import array
 from dataclasses import dataclass
 
+from pdserve_runtime.builtin.engine.hashes import hash_tokens
 from pdserve_runtime.builtin.engine.messages import FinishReason, Submit
 
 
@@ -33,6 +32,7 @@ class Sequence:
         self.remembered = 0  # leading blocks that the prefix cache knows of
         self.drafts: list[int] = []
         self.abandoned = self.preempted = False
+        self._salt = request.salt
         self._keys: list[bytes] = []
 
     @property
@@ -59,18 +59,14 @@ class Sequence:
         return None if self.remaining > 0 else "length"
 
     def prompt_digest(self) -> bytes:
-        """Ties a lease to its prompt, so that a mixed-up ticket is refused."""
-        return _digest(b"", self.tokens[: self.prompt_length])
+        """Ties a lease to its prompt and salt, so that a mixed-up ticket is refused."""
+        return hash_tokens(self._salt, self.tokens[: self.prompt_length])
 
     def prefix_keys(self, count: int, block_size: int, lookahead: int) -> list[bytes]:
         """Returns a key for each of the first `count` blocks: a hash of all its KV depends on."""
         while len(self._keys) < count:
             start = len(self._keys) * block_size
-            before = self._keys[-1] if self._keys else b""
-            self._keys.append(_digest(before, self.tokens[start : start + block_size + lookahead]))
+            before = self._keys[-1] if self._keys else self._salt
+            tokens = self.tokens[start : start + block_size + lookahead]
+            self._keys.append(hash_tokens(before, tokens))
         return self._keys[:count]
-
-
-def _digest(before: bytes, tokens: list[int]) -> bytes:
-    # A collision would cause a wrong token, so the hash must resist a prompt chosen to collide.
-    return hashlib.sha256(before + array("I", tokens).tobytes()).digest()

@@ -94,7 +94,7 @@ async def _one_choice(
         text.add(earlier, may_stop=count > rules.min_tokens)
         if count % _REPLAYED_AT_ONCE == 0:
             await asyncio.sleep(0)
-    outputs = link.generate(prompt, rules, handoff, tuple(sent))
+    outputs = link.generate(prompt, job.salt, rules, handoff, tuple(sent))
     async with aclosing(outputs):
         async for output in outputs:
             delta = Delta(index, ticket=output.ticket)

@@ -23,7 +23,12 @@ class EngineLink:
         self._closed = False
 
     async def generate(
-        self, prompt: list[int], sampling: Sampling, handoff: Handoff, generated: tuple[int, ...]
+        self,
+        prompt: list[int],
+        salt: bytes,
+        sampling: Sampling,
+        handoff: Handoff,
+        generated: tuple[int, ...],
     ) -> AsyncGenerator[Output]:
         """Yields a request's outputs. Closing the generator early frees the request's blocks."""
         request_id = next(self._ids)
@@ -35,7 +40,7 @@ class EngineLink:
         if self._closed:
             queue.put_nowait(None)
         wishes = handoff.wants_lease, handoff.ticket, generated
-        self._send(Submit(request_id, prompt, sampling, *wishes, logs.request_id.get()))
+        self._send(Submit(request_id, prompt, sampling, *wishes, logs.request_id.get(), salt))
         finished = False
         try:
             while not finished:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+from pdserve_runtime.builtin.engine.hashes import hash_salt
 from pdserve_runtime.builtin.engine.messages import Sampling
 from pdserve_runtime.builtin.server.handoff import Handoff
 from pdserve_runtime.builtin.server.requests import MAX_CHOICES, ChatRequest, CompletionRequest
@@ -31,10 +32,15 @@ class Served:
 class Job:
     request: AnyRequest
     prompts: list[tuple[list[int], Sampling]]
+    salt: bytes
     stops: list[str]
     handoff: Handoff  # applies to the first prompt only
     origin: Origin
     sent: list[Sent]  # what earlier pods have sent of each choice
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(tokens) for tokens, _ in self.prompts)
 
     @property
     def unfinished(self) -> list[int]:
@@ -63,6 +69,7 @@ def make_job(request: AnyRequest, handoff: Handoff, served: Served, model: str) 
     return Job(
         request=request,
         prompts=list(zip(prompts, rules, strict=True)),
+        salt=hash_salt(request.cache_salt),
         stops=[stop for stop in stops if stop],
         handoff=handoff,
         origin=origin,

@@ -64,6 +64,7 @@ class GenerationRequest(Struct, kw_only=True):
     logit_bias: Annotated[dict[Count, Bias], Meta(max_length=MAX_BIASES)] = {}
     skip_special_tokens: bool = True
     return_token_ids: bool = False
+    cache_salt: str | None = None
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):

@@ -74,8 +74,7 @@ class Answer:
         return choice
 
     def _usage(self) -> Json:
-        prompt = sum(len(tokens) for tokens, _ in self._job.prompts)
-        generated = self._generated.total()
+        prompt, generated = self._job.prompt_tokens, self._generated.total()
         return {
             "prompt_tokens": prompt,
             "completion_tokens": generated,

@@ -20,6 +20,7 @@ async def stream(
     response = web.StreamResponse(headers=EVENT_STREAM_HEADERS)
     if with_notes := resume.NOTES_HEADER in http.headers:
         response.headers[resume.ORIGIN_HEADER] = job.origin.header()
+        response.headers[resume.PROMPT_TOKENS_HEADER] = str(job.prompt_tokens)
 
     def noted(note: bytes, *events: bytes) -> bytes:
         return b"".join(note + b"\n" + one if with_notes else one for one in events)
