@@ -18,6 +18,7 @@ from pdserve_runtime.errors import FatalError
 from pdserve_runtime.process import logs
 from pdserve_runtime.process.channel import TaggedMessage, frame
 from pdserve_runtime.process.host import die_with_parent
+from pdserve_runtime.process.redaction import redact
 
 LAUNCH_ENV = "PDSERVE_LAUNCH"
 
@@ -80,6 +81,7 @@ def _report_failure(supervisor: socket.socket, error: Exception) -> None:
         last_words: TaggedMessage = Fatal(error.failure.reason, error.failure.message)
     else:
         logging.exception("crashed")
-        last_words = Crash(f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")
+        words = " ".join(redact(str(error)).split())  # a secret that is cut short is not known
+        last_words = Crash(f"{type(error).__name__}: {words[:500]}")
     with suppress(OSError):
         supervisor.sendall(frame(last_words))

@@ -1,16 +1,25 @@
 """Turns a model's name into a local folder."""
 
 import io
-import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pdserve_runtime.checkpoint.architecture import read_architecture
+from pdserve_runtime.checkpoint.commits import commit_of, not_cached
+from pdserve_runtime.checkpoint.commits import resolve_commits as resolve_commits
+from pdserve_runtime.checkpoint.files import TOKEN_FILES, invalid, is_present
+from pdserve_runtime.checkpoint.hub_client import hub_client
 from pdserve_runtime.contract import is_hub_id
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.process.progress import OnProgress, watched
 
-MODEL_FILES = ["*.json", "*.jinja", "*.safetensors"]
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
+
+WEIGHT_FILES = ["*.safetensors", "*.safetensors.index.json"]
+# An adapter's config is fetched so that the folder can be refused for it.
+_MODEL_FILES = ["config.json", "adapter_config.json", *TOKEN_FILES, *WEIGHT_FILES]
+_OTHER_WEIGHTS = ["*/*.safetensors*", "consolidated*"]
 
 
 def fetch_config(name: str, revision: str | None) -> Path:
@@ -18,9 +27,10 @@ def fetch_config(name: str, revision: str | None) -> Path:
 
 
 def fetch_model(name: str, revision: str | None, report: OnProgress | None = None) -> Path:
+    commit = commit_of(name, revision) if is_hub_id(name) else None
     # An unsupported model is refused before its weights are downloaded.
-    read_architecture(fetch_config(name, revision))
-    return fetch_files(name, revision, report, MODEL_FILES)
+    read_architecture(fetch_config(name, commit))
+    return fetch_files(name, commit, report, _MODEL_FILES)
 
 
 def fetch_files(
@@ -32,30 +42,48 @@ def fetch_files(
             raise FatalError("ModelNotFound", f"{name} is not a folder")
         return Path(name)
 
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    import huggingface_hub  # slow to import, and a local model needs none of it
+    commit, bars = commit_of(name, revision), list[Any]()
+    with (
+        hub_client(f"fetch {name} at {commit} from the hub") as hub,
+        watched(lambda: _progress(bars), report or (lambda _: None)),
+    ):
+        return _whole_snapshot(hub, name, commit, patterns, _hidden_bar(bars))
 
-    offline = huggingface_hub.is_offline_mode()
-    bars: list[Any] = []
+
+def _whole_snapshot(
+    hub: "HfApi", name: str, commit: str, patterns: list[str] | None, bar: Any
+) -> Path:
+    from huggingface_hub import errors, get_cached_repo_tree, is_offline_mode
+    from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+
+    offline = is_offline_mode()
+    wanted: dict[str, Any] = {"allow_patterns": patterns}
+    wanted["ignore_patterns"] = patterns and _OTHER_WEIGHTS
     try:
-        with watched(lambda: _progress(bars), report or (lambda _: None)):
-            folder = huggingface_hub.snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=patterns,
-                ignore_patterns=patterns and ["*/*", "consolidated*"],
-                local_files_only=offline,
-                tqdm_class=_hidden_bar(bars),
+        folder = Path(
+            hub.snapshot_download(
+                name, revision=commit, local_files_only=offline, tqdm_class=bar, **wanted
             )
-        return Path(folder)
-    except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        wanted = f"{name} at {revision}" if revision else name
-        if offline:
-            cache = os.environ.get("HF_HUB_CACHE", "the hub cache")
-            message = f"{wanted} is not in {cache}, and downloads are off"
-        else:
-            message = f"cannot fetch {wanted} from the hub: {' '.join(str(error).split())}"
-        raise FatalError("ModelNotFound", message) from error
+        )
+    except errors.IncompleteSnapshotError as error:
+        if not offline:
+            raise
+        folder = Path(error.snapshot_path)  # the missing file is named below
+    except errors.LocalEntryNotFoundError:
+        if not offline:
+            raise
+        raise not_cached(name, commit) from None
+
+    try:
+        listed = [file.path for file in get_cached_repo_tree(name, revision=commit)]
+    except errors.CachedRepoTreeNotFoundError:
+        # When it cannot list a commit, the library returns whatever part of it the cache has.
+        listed = [] if offline else hub.list_repo_files(name, revision=commit)
+    for path in (folder / file for file in filter_repo_objects(listed, **wanted)):
+        if not path.exists():
+            state = "a link whose file is gone" if is_present(path) else "missing"
+            raise invalid(path, f"part of the commit, but {state}; download it again")
+    return folder
 
 
 def _hidden_bar(bars: list[Any]) -> Any:

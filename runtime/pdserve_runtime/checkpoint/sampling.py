@@ -1,9 +1,9 @@
 """Tells weights apart without reading all of them."""
 
-import hashlib
 import os
-from collections.abc import Iterable
 from pathlib import Path
+
+from pdserve_runtime.checkpoint.hashing import digest as digest
 
 _WINDOWS = 16
 _WINDOW_BYTES = 1024
@@ -16,7 +16,3 @@ def sample(path: Path, offset: int, nbytes: int) -> bytes:
         span = nbytes - _WINDOW_BYTES
         starts = (offset + span * index // (_WINDOWS - 1) for index in range(_WINDOWS))
         return b"".join(os.pread(file.fileno(), _WINDOW_BYTES, start) for start in starts)
-
-
-def digest(parts: Iterable[bytes]) -> str:
-    return hashlib.sha256(b"".join(parts)).hexdigest()[:32]

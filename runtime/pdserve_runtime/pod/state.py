@@ -10,9 +10,18 @@ from typing import NoReturn, Protocol
 
 from aiohttp import web
 
-from pdserve_runtime.contract import CacheStatus, Counters, Failure, Phase, PodConfig, PodStatus
+from pdserve_runtime.contract import (
+    CacheStatus,
+    Commits,
+    Counters,
+    Failure,
+    Phase,
+    PodConfig,
+    PodStatus,
+)
 from pdserve_runtime.contract.engines import ENGINES
 from pdserve_runtime.errors import FatalError
+from pdserve_runtime.process.redaction import redact
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +39,7 @@ class PodState:
         self._was_ready = self._stopping = self._failed = False
         self._cause: Failure | None = None
         self._cache: CacheStatus | None = None
+        self._commits: Commits | None = None
         self._boot = secrets.token_hex(4)
         self._changes = 0
         self._changed = asyncio.Event()
@@ -75,6 +85,11 @@ class PodState:
             self._requests -= 1
             self._work_ended()
 
+    def show_commits(self, commits: Commits) -> None:
+        if commits.model or commits.draft:
+            self._commits = commits
+            self._announce()
+
     def drain(self) -> None:
         self.draining = True
         self._announce()
@@ -100,6 +115,7 @@ class PodState:
         raise FatalError("StartupTimeout", f"not ready after {seconds:g} s; still at {self.stage}")
 
     def status(self) -> PodStatus:
+        cause = self._cause
         return PodStatus(
             version=self.version,
             deployment=self._config.deployment,
@@ -108,9 +124,10 @@ class PodState:
             role=self._config.role,
             revision=self._config.revision,
             served_name=self._config.model.served_name,
+            commits=self._commits,
             phase=self.phase,
             stage=self.stage,
-            cause=self._cause,
+            cause=cause and Failure(reason=cause.reason, message=redact(cause.message)),
             cache=None if self._stopping else self._cache_status(),
             capacity=self.capacity,
             counters=Counters(**self.counters),

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from pdserve_runtime.contract import CONFIG_ENV, Failure, PodConfig
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.process import logs
+from pdserve_runtime.process.redaction import redact
 
 Config = TypeVar("Config", bound=BaseModel)
 
@@ -76,4 +77,4 @@ def _record(failure: Failure) -> None:
     logging.error("%s", failure.termination_message())
     # The kubelet makes the file, so outside a pod there is none to write.
     with suppress(FileNotFoundError), TERMINATION_LOG.open("r+") as file:
-        file.write(failure.termination_message())
+        file.write(redact(failure.termination_message()))

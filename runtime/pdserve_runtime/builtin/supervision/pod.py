@@ -23,7 +23,7 @@ from pdserve_runtime.builtin.supervision.child import Child, start_child
 from pdserve_runtime.builtin.supervision.state import BuiltinState
 from pdserve_runtime.cache.devices import find_memory
 from pdserve_runtime.cache.messages import CanaryMoved, Manifest
-from pdserve_runtime.checkpoint.hub import MODEL_FILES, fetch_files, fetch_model
+from pdserve_runtime.checkpoint.hub import WEIGHT_FILES, fetch_files, fetch_model, resolve_commits
 from pdserve_runtime.contract import PodConfig
 from pdserve_runtime.errors import FatalError, ungrouped
 from pdserve_runtime.pod.drain import counted
@@ -83,11 +83,14 @@ class BuiltinPod:
 
         config = self._config
         find_memory(config)  # report a missing GPU before the download, not after it
-        model_folder = fetch_model(config.model.name, config.model.revision, report)
+        commits = resolve_commits(config)
+        loop.call_soon_threadsafe(self.state.show_commits, commits)
+        model_folder = fetch_model(config.model.name, commits.model, report)
         mtp_folder = None
         if config.speculative and config.speculative.method == "mtp":
-            name = config.speculative.model
-            mtp_folder = fetch_files(name, None, report, MODEL_FILES) if name else model_folder
+            mtp_folder = model_folder
+            if name := config.speculative.model:
+                mtp_folder = fetch_files(name, commits.draft, report, WEIGHT_FILES)
         launch = Launch(
             config=config,
             options=self._options,
