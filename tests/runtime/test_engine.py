@@ -144,7 +144,10 @@ def test_decode_pulls_only_the_blocks_that_it_lacks(start):
 def test_a_nan_fails_its_own_request_and_no_other(start, tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     weights = load_file(model / "model.safetensors")
-    weights["model.embed_tokens.weight"][256] = np.nan
+    # Only token 256 uses the first lane, where a huge weight makes its attention overflow.
+    weights["model.embed_tokens.weight"][:, 0] = 0
+    weights["model.embed_tokens.weight"][256, 0] = 100
+    weights["model.layers.0.input_layernorm.weight"][0] = 4e37
     save_file(weights, model / "model.safetensors")
     engine = start(model, cache={"dtype": "block_wise_fp8"}).warm()
     healthy = engine.tokens([SHARED])

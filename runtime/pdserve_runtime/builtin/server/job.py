@@ -12,7 +12,7 @@ from pdserve_runtime.builtin.engine.messages import Sampling
 from pdserve_runtime.builtin.server.handoff import Handoff
 from pdserve_runtime.builtin.server.requests import MAX_CHOICES, ChatRequest, CompletionRequest
 from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
-from pdserve_runtime.checkpoint.sampling import digest
+from pdserve_runtime.checkpoint.hashing import digest
 from pdserve_runtime.web import resume
 from pdserve_runtime.web.errors import HttpError
 from pdserve_runtime.web.resume import Origin, Sent

@@ -28,7 +28,8 @@ class TextStream:
         unfinished = text.endswith(_INCOMPLETE)
         if unfinished and len(self._pending) < _LONGEST_WAIT:
             return ""
-        if text:
+        # A decoder strips the first space only once, so a token that was stripped is context too.
+        if text or self._tokenizer.decode(self._pending * 2, self._skip_special):
             self._context, self._context_unfinished = self._pending, unfinished
         self._pending = []
         text = text.removesuffix(_INCOMPLETE)

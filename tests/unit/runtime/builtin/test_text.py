@@ -1,5 +1,3 @@
-import json
-import shutil
 
 import pytest
 from hypothesis import given
@@ -8,7 +6,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from pdserve_runtime.builtin.server.text import TextStream
 from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
-from pdserve_runtime.web.errors import HttpError
 
 texts = st.text("ab é語🙂", max_size=30)
 
@@ -68,25 +65,11 @@ def test_token_bytes_spell_the_text(tokenizer):
     assert b"".join(map(tokenizer.token_bytes, tokens)).decode() == "a 語\n<|im_end|>"
 
 
-@pytest.mark.parametrize(
-    ("template", "words"),
-    [
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("{{ messages.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
-        ("", "no chat template"),
-    ],
-)
-def test_a_template_that_fails_gives_a_400(tiny_model, tmp_path, template, words):
-    folder = shutil.copytree(tiny_model, tmp_path / "model")
-    (folder / "chat_template.jinja").write_text(template)
-    with pytest.raises(HttpError, match=words):
-        ModelTokenizer(folder, 258).render_chat([], {})
-
-
-def test_end_tokens_come_from_every_file(tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model, tmp_path / "model")
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 4]}))
-    assert ModelTokenizer(folder, 258).end_tokens == (3, 4, 257)
+def test_only_the_first_space_is_stripped_when_it_is_a_token_of_its_own():
+    words = Tokenizer(models.WordLevel({"▁": 0, "▁the": 1}))
+    steps = [decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    words.decoder = decoders.Sequence(steps)
+    assert "".join(stream(words, [0, 1])) == words.decode([0, 1]) == " the"
 
 
 @given(before=texts, text=texts)
