@@ -32,7 +32,7 @@ OWNER_MODULE = "pdserve_runtime.builtin.owner"
 ENGINE_MODULE = "pdserve_runtime.builtin.engine"
 _FAILED_STARTS = 3  # after this many in a row, the pod exits and the kubelet backs off
 _OWNER_STAGES = {
-    "started": "sizing the cache",
+    "started": "sizing the cache and hashing weights",
     "planned": "allocating the cache",
     "allocated": "exporting the cache",
     "exported": "about to signal cache-ready",
@@ -106,7 +106,7 @@ class BuiltinPod:
         async for message in owner.messages():
             match message:
                 case Stage():
-                    self.state.set_stage("owner", _OWNER_STAGES[message.name])
+                    self.state.set_stage("owner", _OWNER_STAGES.get(message.name, message.name))
                 case Manifest():
                     self._canary.open(owner.channel.send, message.incarnation)
                     self._api.incarnation = message.incarnation
