@@ -1,5 +1,6 @@
 """The arena on CPU: a memfd, which has no name that could go stale."""
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -11,6 +12,19 @@ from pdserve_runtime.cache.arena import Blocks, Bytes, Handle
 from pdserve_runtime.cache.layout import CacheTensor
 from pdserve_runtime.errors import FatalError
 
+# Linux's own numbers. Builds of Python for old systems, such as conda-forge's and uv's, lack these
+# names and os.memfd_create.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
+
+
+def _create_memfd() -> int:
+    libc = ctypes.CDLL(None, use_errno=True)
+    fd: int = libc.memfd_create(b"pdserve-kv", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    return fd
+
 
 class HostArena:
     def __init__(self, fd: int, nbytes: int) -> None:
@@ -19,7 +33,7 @@ class HostArena:
 
     @classmethod
     def allocate(cls, nbytes: int) -> Self:
-        fd = os.memfd_create("pdserve-kv", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = _create_memfd()
         try:
             # Commit the pages now, or a shortage would show only under load.
             os.posix_fallocate(fd, 0, nbytes)
@@ -28,7 +42,7 @@ class HostArena:
             raise FatalError(
                 "CacheTooLarge", f"cannot commit {nbytes} bytes of memory: {error.strerror}"
             ) from error
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
         return cls(fd, nbytes)
 
     @classmethod
