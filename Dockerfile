@@ -1,6 +1,6 @@
 # Targets: operator (also runs the router), runtime (CPU) and runtime-gpu.
 #
-#   docker build --target runtime --tag REGISTRY/runtime:TAG .
+#   docker buildx build --load --platform linux/amd64 --target runtime --tag REGISTRY/runtime:TAG .
 #
 # For mirrors and their CA, add `--secret id=NAME,src=FILE` for pip.conf, sources.list and ca.crt;
 # pip.conf names the last as `cert = /run/secrets/ca.crt`. None stays in an image.
@@ -42,6 +42,8 @@ RUN --mount=type=secret,id=pip.conf --mount=type=secret,id=ca.crt \
     cd /opt/pdserve/requirements && pip install -c constraints.txt -r base.txt
 
 FROM dependencies AS paddle-libraries
+RUN [ "$(uname -m)" = x86_64 ] || { \
+        echo "Paddle has no wheel for $(uname -m); build with --platform linux/amd64" >&2; exit 1; }
 RUN --mount=type=secret,id=sources.list --mount=type=secret,id=ca.crt,mode=0444 \
     secrets=/run/secrets && if [ -s $secrets/sources.list ]; then \
         set -- -oDir::Etc::SourceList=$secrets/sources.list -oDir::Etc::SourceParts=/dev/null; \
