@@ -24,7 +24,11 @@ def load(folder):
 def greedy(folder, prompt, count):
     import torch
 
-    output = load(folder).generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
+    tokens = torch.tensor([prompt])
+    # Without a mask, transformers would take a prompt's padding token for padding.
+    output = load(folder).generate(
+        tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, do_sample=False
+    )
     return output[0, len(prompt) :].tolist()
 
 

@@ -1,12 +1,13 @@
 """Reads what the engine needs from config.json, and refuses a model that it would get wrong."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from pdserve_runtime.checkpoint.files import invalid, read_json
+from pdserve_runtime.checkpoint.files import invalid, read_json, unsupported
 from pdserve_runtime.errors import FatalError
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
@@ -17,6 +18,9 @@ Positive = Annotated[float, msgspec.Meta(gt=0)]
 class Family:
     """How an architecture differs from Llama, and what transformers assumes for it."""
 
+    model_types: tuple[str, ...]
+    attention_bias_key: str = ""  # the switch in config.json, if the family has one
+    mlp_bias_key: str = ""
     qkv_bias: bool = False
     qk_norm: bool = False
     interleaved_rope: bool = False
@@ -24,14 +28,20 @@ class Family:
 
 
 FAMILIES = {
-    "LlamaForCausalLM": Family(),
-    "Qwen2ForCausalLM": Family(qkv_bias=True),
-    "MiMoForCausalLM": Family(qkv_bias=True),
-    "Qwen3ForCausalLM": Family(qk_norm=True, defaults=(("head_dim", 128),)),
+    "LlamaForCausalLM": Family(("llama",), "attention_bias", "mlp_bias"),
+    "Qwen2ForCausalLM": Family(("qwen2",), qkv_bias=True),
+    "MiMoForCausalLM": Family(("mimo", "qwen2"), qkv_bias=True),
+    "Qwen3ForCausalLM": Family(
+        ("qwen3",), "attention_bias", qk_norm=True, defaults=(("head_dim", 128),)
+    ),
     "Ernie4_5ForCausalLM": Family(
+        ("ernie4_5",),
+        "use_bias",
+        "use_bias",
         interleaved_rope=True,
         defaults=(
             ("head_dim", 128),
+            ("num_key_value_heads", 2),
             ("rms_norm_eps", 1e-5),
             ("rope_theta", 500_000),
             ("tie_word_embeddings", True),
@@ -39,7 +49,7 @@ FAMILIES = {
     ),
 }
 
-# Options that change the arithmetic, with the values that we implement.
+# Options that change the arithmetic or the files to read, with the values that we implement.
 _ONLY: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "quantization_config": (None,),
@@ -51,6 +61,10 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "attn_logit_softcapping": (None,),
     "final_logit_softcapping": (None,),
     "is_causal": (True,),
+    "attention_chunk_size": (None,),
+    "per_layer_config": (None, {}),
+    "configuration_files": (None,),
+    "transformers_weights": (None,),
 }
 
 
@@ -89,7 +103,7 @@ def read_architecture(folder: Path) -> Architecture:
     config = {k: v for k, v in (dict(family.defaults) | given).items() if v is not None}
     try:
         rope = _rope(config)
-        _refuse_unimplemented(config | rope, family)
+        _refuse_unimplemented(path, config, rope, family)
         return _convert(config, family, rope)
     except KeyError as error:
         raise invalid(path, f"{error} is missing") from error
@@ -116,13 +130,24 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
         "rope_theta": config.get("rope_theta", 10_000),
         "rope_type": given.get("type", "default"),
     }
-    return defaults | given
+    rope = defaults | given
+    if rope["rope_type"] == "llama3":
+        key = "original_max_position_embeddings"
+        rope[key] = config.get(key, given.get(key, config["max_position_embeddings"]))
+    return rope
 
 
-def _refuse_unimplemented(config: dict[str, Any], family: Family) -> None:
+def _refuse_unimplemented(
+    path: Path, config: dict[str, Any], rope: dict[str, Any], family: Family
+) -> None:
+    config = config | rope
     allowed = _ONLY | {"rope_type": ("default", "llama3")}
     # Qwen writes a window size even when use_sliding_window is false.
-    if "use_sliding_window" not in config and not (family.qkv_bias or family.qk_norm):
+    ignores_window = family.qkv_bias or family.qk_norm
+    if (
+        not ignores_window
+        and config.get("sliding_window", math.inf) < config["max_position_embeddings"]
+    ):
         allowed["sliding_window"] = (None,)
     found = [
         (key, config[key])
@@ -130,17 +155,21 @@ def _refuse_unimplemented(config: dict[str, Any], family: Family) -> None:
         if config.get(key, allowed[key][0]) not in allowed[key]
     ]
     found += [("layer_types", t) for t in config.get("layer_types", []) if t != "full_attention"]
+    found += [("rope_parameters", {k: v}) for k, v in rope.items() if isinstance(v, dict)]
     if found:
-        key, value = found[0]
+        raise unsupported(path, *found[0])
+    # transformers picks its code by model_type, whatever `architectures` says.
+    if config.get("model_type", family.model_types[0]) not in family.model_types:
         raise FatalError(
-            "UnsupportedModel", f"config.json sets {key} to {value}, which the builtin engine lacks"
+            "UnsupportedModel",
+            f"{path} sets model_type to {config['model_type']}, "
+            f"but that of {config['architectures'][0]} is {family.model_types[0]}",
         )
 
 
 def _convert(config: dict[str, Any], family: Family, rope: dict[str, Any]) -> Architecture:
     heads = config["num_attention_heads"]
-    all_biases = config.get("use_bias", False)
-    attention_bias = all_biases or (config.get("attention_bias", False) and not family.qkv_bias)
+    attention_bias = config.get(family.attention_bias_key, False)
     defaults = {"num_key_value_heads": heads, "head_dim": config["hidden_size"] // heads}
     derived = {
         "rope": rope,
@@ -148,9 +177,11 @@ def _convert(config: dict[str, Any], family: Family, rope: dict[str, Any]) -> Ar
         "qk_norm": family.qk_norm,
         "qkv_bias": family.qkv_bias or attention_bias,
         "output_bias": attention_bias,
-        "mlp_bias": all_biases or config.get("mlp_bias", False),
+        "mlp_bias": config.get(family.mlp_bias_key, False),
     }
     architecture = msgspec.convert(defaults | config | derived, Architecture)
     if heads % architecture.num_key_value_heads or architecture.head_dim % 4:
         raise ValueError("num_key_value_heads must divide num_attention_heads, and 4 head_dim")
+    if architecture.rope.high_freq_factor <= architecture.rope.low_freq_factor:
+        raise ValueError("high_freq_factor must be above low_freq_factor")
     return architecture

@@ -1,12 +1,15 @@
 """Opens a checkpoint's files. A file that is there but broken never counts as absent."""
 
+import io
 import json
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, TypeVar
+
+import msgspec
 
 from pdserve_runtime.errors import FatalError
 
@@ -25,9 +28,16 @@ TOKEN_FILES = (
 
 _LFS_POINTER = b"version https://git-lfs."
 
+Value = TypeVar("Value")
+
 
 def invalid(path: Path, problem: object) -> FatalError:
     return FatalError("InvalidCheckpoint", f"{path}: {problem}")
+
+
+def unsupported(path: Path, key: str, value: object) -> FatalError:
+    message = f"{path} sets {key} to {value}, which the builtin engine lacks"
+    return FatalError("UnsupportedModel", message)
 
 
 def is_present(path: Path) -> bool:
@@ -59,7 +69,7 @@ def token_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[BinaryIO]:
+def opened(path: Path) -> Iterator[io.BufferedReader]:
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise invalid(path, "a folder or a device, not a file")
@@ -90,6 +100,14 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise invalid(path, "not a JSON object")
     return content
+
+
+def checked(path: Path, content: object, kind: type[Value]) -> Value:
+    """Converts what `path` holds, or names the key whose value has another type."""
+    try:
+        return msgspec.convert(content, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise invalid(path, error) from error
 
 
 def _unreadable(path: Path, error: OSError) -> FatalError:

@@ -4,9 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import msgspec
+
 from pdserve_runtime.checkpoint.architecture import Architecture, read_architecture
 from pdserve_runtime.checkpoint.files import invalid
-from pdserve_runtime.checkpoint.shapes import MTP_PREFIX, Shapes, main_shapes, mtp_shapes
+from pdserve_runtime.checkpoint.shapes import (
+    EMBEDDING,
+    HEAD,
+    MTP_PREFIX,
+    Shapes,
+    main_shapes,
+    mtp_shapes,
+)
 from pdserve_runtime.checkpoint.tensors import StoredTensor, list_tensors
 from pdserve_runtime.errors import FatalError
 
@@ -25,6 +34,11 @@ class Model:
         architecture = read_architecture(folder)
         max_length = _length(architecture, max_length)
         stored = list_tensors(folder)
+        if architecture.tie_word_embeddings and HEAD in stored:
+            # transformers ties a stored head only if the embedding is missing or the same.
+            embedding = stored.setdefault(EMBEDDING, stored[HEAD])
+            tied = embedding is stored[HEAD] or embedding.equals(stored[HEAD])
+            architecture = msgspec.structs.replace(architecture, tie_word_embeddings=tied)
         weights = _select(folder, stored, main_shapes(architecture))
         _refuse_leftovers(
             {n: t for n, t in stored.items() if n.startswith("model.layers.")}, weights

@@ -4,17 +4,16 @@ from pdserve_runtime.checkpoint.architecture import Architecture
 
 Shapes = dict[str, tuple[int, ...]]
 
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 MTP_PREFIX = "model.mtp_layers.0"  # the name that MiMo's checkpoints use
 
 
 def main_shapes(model: Architecture) -> Shapes:
     embedding = (model.vocab_size, model.hidden_size)
-    shapes: Shapes = {
-        "model.embed_tokens.weight": embedding,
-        "model.norm.weight": (model.hidden_size,),
-    }
+    shapes: Shapes = {EMBEDDING: embedding, "model.norm.weight": (model.hidden_size,)}
     if not model.tie_word_embeddings:
-        shapes["lm_head.weight"] = embedding
+        shapes[HEAD] = embedding
     for index in range(model.num_hidden_layers):
         shapes |= _layer_shapes(model, f"model.layers.{index}")
     return shapes

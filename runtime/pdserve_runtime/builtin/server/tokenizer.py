@@ -1,19 +1,15 @@
 """The model's own tokenizer and chat template."""
 
 import io
-import json
 import re
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import Tokenizer, decoders
+import msgspec
 
-from pdserve_runtime.checkpoint.files import invalid, read_json
+from pdserve_runtime.checkpoint.chat_template import read_chat_template
+from pdserve_runtime.checkpoint.files import checked, invalid, is_present, read_json
+from pdserve_runtime.checkpoint.tokenizer import read_tokenizer
 from pdserve_runtime.web.bodies import MAX_BODY_BYTES
 from pdserve_runtime.web.errors import HttpError
 
@@ -26,25 +22,42 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
 
+_QUESTION = {"role": "user", "content": "Hello"}
+# Some templates refuse a system message, and others demand one.
+_TRIAL_CHATS = ([_QUESTION], [{"role": "system", "content": "Be brief."}, _QUESTION])
+
+
+class _Ending(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+
 
 class ModelTokenizer:
     def __init__(self, folder: Path, vocab_size: int) -> None:
-        self.vocab_size = vocab_size
-        try:
-            self.inner = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        except Exception as error:  # the library raises nothing narrower
-            raise invalid(folder / "tokenizer.json", error) from error
-        self.inner.no_truncation()
-        self.inner.no_padding()
-        settings = read_json(folder / "special_tokens_map.json", optional=True)
-        settings |= read_json(folder / "tokenizer_config.json", optional=True)
-        self._named_tokens = {
-            name: value["content"] if isinstance(value, dict) else value
-            for name, value in settings.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
-        self.chat_template = _load_template(folder, settings)
-        self.end_tokens = self._find_end_tokens(folder)
+        self._folder, self.vocab_size = folder, vocab_size
+        self.inner, self._named_tokens = read_tokenizer(folder)
+        self.chat_template = read_chat_template(folder)
+        self.template_source = self.chat_template.source if self.chat_template else ""
+        self.end_tokens = self._find_end_tokens()
+
+    def prove(self) -> None:
+        """Raises the reason for which ordinary requests would fail, if there is one."""
+        path = self._folder / "tokenizer.json"
+        # An added token, such as padding, may lie outside, since ordinary text never gives it.
+        self._check_fit(path, [*self.inner.get_vocab(with_added_tokens=False).values()])
+        self._try_prompt(path, _QUESTION["content"], add_special_tokens=True)
+        if self.chat_template is None:
+            return
+        refusals = []
+        for chat in _TRIAL_CHATS:
+            try:
+                text = self.render_chat(chat, {"add_generation_prompt": True})
+            except HttpError as error:
+                refusals.append(error.__cause__)
+            else:
+                self._try_prompt(self.chat_template.file, text, add_special_tokens=False)
+                return
+        problem = f"the chat template fails on a chat of one question: {refusals[0]}"
+        raise invalid(self.chat_template.file, problem)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike the library's `encode`, this call releases the GIL, so it stalls no stream.
@@ -64,13 +77,16 @@ class ModelTokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """Returns the bytes of one token, which may be part of a character."""
-        piece: str = self.inner.id_to_token(token_id) or ""
-        if isinstance(self.inner.decoder, decoders.ByteLevel):
+        # A decoder may strip the first token's space, so this takes the second of two.
+        once, twice = (self.inner.decode([token_id] * count, False) for count in (1, 2))
+        text: str = twice[len(once) :]
+        if "\ufffd" in once:
+            piece = self.inner.id_to_token(token_id) or ""
+            if re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", piece):
+                return bytes.fromhex(piece[3:5])
             if all(char in _BYTE_OF for char in piece):
                 return bytes(_BYTE_OF[char] for char in piece)
-        elif re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
-            return bytes.fromhex(piece[3:5])
-        return piece.replace("\u2581", " ").encode()
+        return text.encode()
 
     def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self.chat_template is None:
@@ -78,56 +94,39 @@ class ModelTokenizer:
         text = io.StringIO()
         try:
             # Render in pieces, since a template may repeat a client's variable without bound.
-            given = variables | self._named_tokens | {"messages": messages}
-            for piece in self.chat_template.generate(given):
+            for piece in self.chat_template.pieces(messages, self._named_tokens | variables):
                 if text.tell() + text.write(piece) > MAX_BODY_BYTES:
                     raise ValueError(f"the prompt would have over {MAX_BODY_BYTES} characters")
         except Exception as error:  # a template can fail in any way that Python can
             raise HttpError(400, f"the chat template refused: {error}", param="messages") from error
         return text.getvalue()
 
-    def _find_end_tokens(self, folder: Path) -> tuple[int, ...]:
-        found = [self.inner.token_to_id(self._named_tokens.get("eos_token", ""))]
-        for name in ("config.json", "generation_config.json"):
-            listed = read_json(folder / name, optional=True).get("eos_token_id")
-            found += listed if isinstance(listed, list) else [listed]
-        return tuple(sorted({t for t in found if isinstance(t, int) and 0 <= t < self.vocab_size}))
+    def _find_end_tokens(self) -> tuple[int, ...]:
+        # As in transformers, config.json counts only if there is no generation_config.json.
+        path = self._folder / "generation_config.json"
+        if not is_present(path):
+            path = self._folder / "config.json"
+        listed = checked(path, read_json(path), _Ending).eos_token_id
+        found: list[int | None] = [*listed] if isinstance(listed, list) else [listed]
+        # A chat model ends its turn with its tokenizer's end token, which those files often omit.
+        found.append(self.inner.token_to_id(self._named_tokens.get("eos_token", "")))
+        return tuple(sorted({t for t in found if t is not None and 0 <= t < self.vocab_size}))
 
+    def _try_prompt(self, source: Path, text: str, *, add_special_tokens: bool) -> None:
+        try:
+            tokens = self.encode(text, add_special_tokens=add_special_tokens)
+        except Exception as error:  # the library raises nothing narrower
+            raise invalid(
+                self._folder / "tokenizer.json", f"cannot encode text: {error}"
+            ) from error
+        self._check_fit(source, tokens)
 
-class _GenerationTag(Extension):
-    """Ignores the tag by which some templates mark the assistant's part for training."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _load_template(folder: Path, settings: dict[str, Any]) -> jinja2.Template | None:
-    path = folder / "chat_template.jinja"
-    if path.exists():
-        source = path.read_text(encoding="utf-8")
-    else:
-        path, source = folder / "tokenizer_config.json", settings.get("chat_template", "")
-    if isinstance(source, list):
-        source = next((one["template"] for one in source if one["name"] == "default"), "")
-    if not source:
-        return None
-
-    def refuse(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    # Templates are written for transformers, and rely on these settings and names.
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-    )
-    sandbox.globals["raise_exception"] = refuse
-    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    sandbox.filters["tojson"] = lambda value, **style: json.dumps(
-        value, **{"ensure_ascii": False} | style
-    )
-    try:
-        return sandbox.from_string(source)
-    except jinja2.TemplateError as error:
-        raise invalid(path, f"the chat template does not compile: {error}") from error
+    def _check_fit(self, source: Path, tokens: list[int]) -> None:
+        if not tokens:
+            raise invalid(source, "it gives a prompt no tokens")
+        if (last := max(tokens)) >= self.vocab_size:
+            raise invalid(
+                source,
+                f"it gives token {last} ({self.inner.id_to_token(last)!r}), "
+                f"but the model's vocab_size is {self.vocab_size}",
+            )

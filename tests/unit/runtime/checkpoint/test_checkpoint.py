@@ -24,6 +24,12 @@ def architecture(folder, **changes):
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
         ({"rope_parameters": {"rope_type": "linear"}}, "linear"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"sliding_window": 128, "use_sliding_window": False}, "sliding_window"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_parameters"),
+        ({"model_type": "granite"}, "model_type to granite"),
+        ({"attention_chunk_size": 8}, "attention_chunk_size"),
+        ({"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"architectures": ["Qwen3MoeForCausalLM"]}, "Qwen3MoeForCausalLM"),
@@ -79,6 +85,7 @@ def test_a_truncated_or_missing_file_is_named(tmp_path):
     file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(FatalError, match=r"model\.safetensors: truncated"):
         Model.open(tmp_path, None, None)
+    file.unlink()
     (tmp_path / "model.safetensors.index.json").write_text(
         '{"weight_map": {"a": "two.safetensors"}}'
     )
