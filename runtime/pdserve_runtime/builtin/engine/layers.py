@@ -8,15 +8,22 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import paddle
+from numpy.typing import NDArray
 from paddle import Tensor, _C_ops
 
 from pdserve_runtime.builtin.engine.linear import Linear
 from pdserve_runtime.builtin.engine.tensors import cast, to_device
+from pdserve_runtime.checkpoint.files import invalid, opened
 from pdserve_runtime.checkpoint.model import WEIGHT_DTYPES, Model
+from pdserve_runtime.checkpoint.tensors import StoredTensor
 from pdserve_runtime.process.progress import REPORT_SECONDS, OnProgress
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 Weights = Mapping[str, Tensor]
+
+# Each type's width in bytes, and the bits of its infinity. Every NaN lies above those.
+_INFINITY = {"F32": (4, 0x7F80_0000), "F16": (2, 0x7C00), "BF16": (2, 0x7F80)}
+_READ_BYTES = 1 << 18  # small enough to be checked while it is still in the CPU's cache
 
 
 class StoredWeights(Mapping[str, Tensor]):
@@ -34,14 +41,36 @@ class StoredWeights(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._stored)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._stored
+
     def __getitem__(self, name: str) -> Tensor:
         stored = self._stored[name]
-        data = np.fromfile(stored.file, np.uint8, stored.nbytes, offset=stored.offset)
+        data = _read_finite(name, stored)
         if self._unread.pop(name, 0) and self._report and time.monotonic() >= self._report_due:
             self._report_due = time.monotonic() + REPORT_SECONDS
             self._report(f"{1 - sum(self._unread.values()) / self._total:.0%}")
         values = to_device(data).view(WEIGHT_DTYPES[stored.dtype])
         return cast(values.reshape(stored.shape), self._dtype)
+
+
+def _read_finite(name: str, stored: StoredTensor) -> NDArray[np.uint8]:
+    """Checks every value, since a warm-up touches only a few rows of the embedding."""
+    width, infinity = _INFINITY[stored.dtype]
+    sign = 1 << (8 * width - 1)
+    data = np.empty(stored.nbytes, np.uint8)
+    with opened(stored.file) as file:
+        file.seek(stored.offset)
+        for start in range(0, stored.nbytes, _READ_BYTES):
+            part = data[start : start + _READ_BYTES]
+            if file.readinto(part.data) < len(part):
+                raise invalid(stored.file, f"it ends inside {name}")
+            # The largest signed integer is the largest positive value, and the largest unsigned
+            # one is the most negative. numpy finds those far faster than it tests 16-bit floats.
+            highest, lowest = (int(part.view(f"{kind}{width}").max()) for kind in "iu")
+            if highest >= infinity or lowest >= sign | infinity:
+                raise invalid(stored.file, f"{name} holds NaN or infinity")
+    return data
 
 
 def load_linear(weights: Weights, name: str) -> Linear:

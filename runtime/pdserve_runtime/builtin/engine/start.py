@@ -2,6 +2,7 @@
 
 import signal
 import socket
+from pathlib import Path
 
 import paddle
 
@@ -16,6 +17,7 @@ from pdserve_runtime.cache.attach import attach
 from pdserve_runtime.cache.fingerprint import fingerprint, identity
 from pdserve_runtime.cache.layout import COMPUTE_DTYPE, blocks_for, plan_layout
 from pdserve_runtime.cache.messages import Manifest
+from pdserve_runtime.checkpoint.files import invalid
 from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.contract import Device, PodConfig
 from pdserve_runtime.errors import FatalError
@@ -48,6 +50,7 @@ def serve(launch: Launch, sock: socket.socket) -> None:
     )
     runner = Runner(network, limits)
     _run_largest_step(runner, limits, model.max_length)
+    _answer_one_prompt(runner, launch.model_folder)
     supervisor.send(Warm())
     Engine(runner, limits, cache, supervisor).run()
 
@@ -92,3 +95,15 @@ def _run_largest_step(runner: Runner, limits: Limits, max_length: int) -> None:
     length = max(1, max_length - 2 * (1 + limits.draft_tokens))  # leaves room to draft again
     decoding = [entry(length, length - 1, 1) for _ in range(limits.max_sequences)]
     runner.step([entry(max_length, max_length - 1 - chunk, chunk), *decoding])
+
+
+def _answer_one_prompt(runner: Runner, folder: Path) -> None:
+    """Finite weights can still overflow.
+
+    The largest step cannot show that, since it reads whatever an earlier engine left in the cache.
+    """
+    sequence = Sequence(Submit(0, [0], Sampling(max_tokens=1)))
+    sequence.blocks = [0]
+    (result,) = runner.step([(sequence, Chunk(sequence.blocks, 0, [0]))])
+    if result.broken:
+        raise invalid(folder, "the model computes NaN or infinity for a prompt of one token")
