@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
+import requests
 import yaml
 
-from pdserve_operator.api.names import MODEL_ROLES, TRANSFER_GATE
+from pdserve_operator.api.names import MODEL_ROLES, POD_ROLES, TRANSFER_GATE
 from pdserve_operator.fleet.sets import is_ready
 from pdserve_operator.objects import condition_of, name_of
 from pdserve_runtime.contract.fastdeploy import FASTDEPLOY_MODULE
@@ -73,6 +74,10 @@ def text_of(chunks):
     return "".join(chunk["choices"][0]["text"] for chunk in chunks)
 
 
+def gate_says(reason):
+    return lambda pod: condition_of(pod, TRANSFER_GATE).get("reason") == reason
+
+
 def wait_stage(space, pod, words):
     def reached():
         with suppress(OSError):
@@ -84,16 +89,20 @@ def wait_stage(space, pod, words):
 def test_a_pod_starts_serves_outlives_sigkill_and_drains(space, stand_in):
     stand_in.on("prefill", "hold-weights")
     space.apply(stand_in.manifest())
-    decode = space.wait_pod("decode", "a Ready decode pod", is_ready)
-    waiting = space.wait_status("decode", lambda status: status["decode"]["readyReplicas"])
-    assert condition_of(waiting, "Ready")["status"] == "False"
-    assert not any(map(is_ready, space.pods("router") + space.pods("prefill")))
+    decode = space.wait_pod("decode", "a decode pod with no peer", gate_says("NoPeer"))
 
+    stand_in.on("prefill", "fail-prefill")
     stand_in.off("prefill", "hold-weights")
-    resource = space.wait_serving()
-    assert condition_of(resource, "TransferVerified")["reason"] == "NotChecked"
-    assert "not checked" in resource["status"]["message"]
-    assert condition_of(decode, TRANSFER_GATE)["reason"] == "NotChecked"
+    assert "fail-prefill is on" in space.wait_failure("TransferFailed")
+    assert not any(is_ready(pod) for role in POD_ROLES for pod in space.pods(role))
+
+    stand_in.off("prefill", "fail-prefill")
+    assert not condition_of(space.wait_serving(), "TransferVerified")
+    assert all(gate_says("Verified")(pod) for role in MODEL_ROLES for pod in space.pods(role))
+    with pytest.raises(requests.ConnectionError):
+        direct_session().get(f"http://{decode['status']['podIP']}:8180/health", timeout=10)
+    metrics = direct_session().get(f"http://{decode['status']['podIP']}:8181/metrics", timeout=30)
+    assert "fastdeploy:" in metrics.text
     assert space.complete(PROMPT) == f"tiny>tiny {PROMPT}"
     logs = ("logs", name_of(decode), "--container=supervisor")
     wait_for("the log", lambda: "[workerlog.0] INFO loading" in space.kubectl(*logs).stdout)
@@ -105,6 +114,16 @@ def test_a_pod_starts_serves_outlives_sigkill_and_drains(space, stand_in):
     wait_for("the pod to leave", lambda: name_of(decode) not in space.ready_endpoints())
     stand_in.off("decode", "hold-start")
     space.wait_serving()
+
+    stand_in.on("decode", "crash")
+    with ThreadPoolExecutor() as pool:
+        pool.submit(space.complete, PROMPT)
+        assert "/tmp/log/workerlog.0" in space.wait_failure("EngineExited")
+        stand_in.off("decode", "crash")
+    space.wait_serving()
+    told = space.kubectl("get", "pddeployments,pods,events", "--output=json").stdout
+    assert PROMPT not in told + space.kubectl(*logs).stdout
+    assert PROMPT in space.kubectl("logs", name_of(decode), "-c", "runtime", "--previous").stdout
 
     stand_in.on("decode", "hold-stream")
     chunks = stream(space.url())

@@ -14,7 +14,6 @@ from tests.support.pods import HOST, ModelPod, Router, events
 from tests.support.waiting import wait_for
 
 PROMPT = "one two three"
-RECEIVED = "[api_server.log] INFO received"
 
 
 @contextmanager
@@ -106,8 +105,8 @@ def test_a_lost_prefill_is_replaced_but_decode_cannot_do_without_one(tiny_model)
     decode = FastDeployPod(tiny_model)
     with serving(first, second, decode) as router, ThreadPoolExecutor() as pool:
         reply = pool.submit(answer, router, True)
-        wait_for(lambda: RECEIVED in first.log + second.log, "a prefill to begin")
-        lost, other = (first, second) if RECEIVED in first.log else (second, first)
+        wait_for(lambda: first.received + second.received, "a prefill to begin")
+        lost, other = (first, second) if first.received else (second, first)
         other.off("hold-prefill")
         lost.messager(0).kill()
         assert reply.result(120).endswith(PROMPT)
@@ -123,8 +122,8 @@ def test_a_lost_decode_is_replaced_only_while_the_client_has_nothing(tiny_model)
     first, second = (FastDeployPod(tiny_model, switches=["hold-stream"]) for _ in "12")
     with serving(prefill, first, second) as router, ThreadPoolExecutor() as pool:
         reply = pool.submit(answer, router, False)
-        wait_for(lambda: RECEIVED in first.log + second.log, "a decode to begin")
-        lost, other = (first, second) if RECEIVED in first.log else (second, first)
+        wait_for(lambda: first.received + second.received, "a decode to begin")
+        lost, other = (first, second) if first.received else (second, first)
         other.off("hold-stream")
         lost.end_container()
         assert reply.result(120).endswith(PROMPT)
@@ -182,4 +181,4 @@ def test_no_pair_crosses_weights_or_engines(tiny_model, tmp_path):
 
         prefill.on("fail-prefill")  # then the request starts afresh, on the other engine
         assert router.complete(PROMPT)["token_ids"] == builtin.complete(PROMPT)["token_ids"]
-        assert RECEIVED not in stranger.log
+        assert not stranger.received

@@ -19,6 +19,11 @@ from tests.support.waiting import wait_for
 FP8 = {"cache": {"dtype": "block_wise_fp8"}}
 
 
+def wait_for_the_api_alone(pod):
+    stage = "FastDeploy: its API does not answer yet"
+    return pod.wait_status(lambda status: status.stage == stage, "the signal")
+
+
 def test_ready_needs_every_rank_and_the_weights_and_exactly_200(tiny_model):
     switches = ["hold-rank-1", "hold-weights"]
     speculative = {"method": "mtp", "model": str(tiny_model)}
@@ -26,23 +31,21 @@ def test_ready_needs_every_rank_and_the_weights_and_exactly_200(tiny_model):
         assert pod.wait_stage("not set by rank 1").cache is None
 
         pod.off("hold-rank-1")
-        cache = pod.wait_status(lambda status: status.cache, "the signal").cache
-        assert (cache.dtype, cache.transport, cache.block_size) == ("block_wise_fp8", "rdma", 64)
-        assert cache.tensors is None and "MTP weights" in cache.identity
-        pod.wait_stage("its API does not answer yet")
+        assert wait_for_the_api_alone(pod).cache is None, "a canary would fail"
 
         pod.on("health-304")
         pod.off("hold-weights")
         assert pod.wait_stage("/health answers 304").phase == "Starting"
         pod.off("health-304")
-        pod.wait_ready()
+        cache = pod.wait_ready().status().cache
+        assert (cache.dtype, cache.transport, cache.block_size) == ("block_wise_fp8", "rdma", 64)
+        assert cache.tensors is None and "MTP weights" in cache.identity
 
         pod.on("health-304")
         assert pod.wait_stage("/health answers 304").phase == "Recovering"
         pod.off("health-304")
         assert pod.wait_ready().status().cache == cache
         pod.wait_logged("[launch_cache_messager_1.log] rank 1 exported its cache")
-        pod.wait_logged("[fastdeploy.log] INFO the router answered 200")
 
 
 def test_a_signal_left_by_sigkill_counts_for_nothing(tiny_model):
@@ -65,7 +68,7 @@ def test_a_signal_left_by_sigkill_counts_for_nothing(tiny_model):
 
 def test_a_fork_that_outlives_its_run_is_not_taken_for_the_next(tiny_model):
     with FastDeployPod(tiny_model, switches=["leave-fork"]) as pod:
-        pod.wait_ready().wait_logged("the router answered", times=2)
+        pod.wait_ready()
         pod.engine.kill()
         pod.wait_cause("EngineExited")
         pod.start_engine()
@@ -90,7 +93,7 @@ def test_a_dead_messager_behind_a_200_ends_the_run(tiny_model):
 
 def test_exit_code_0_is_a_failed_start(tiny_model):
     with FastDeployPod(tiny_model, switches=["hold-weights", "fail-start"]) as pod:
-        pod.wait_status(lambda status: status.cache, "the signal")
+        wait_for_the_api_alone(pod)
         pod.off("hold-weights")
         assert pod.engine.wait(60) == 0
         message = pod.wait_cause("EngineExited").message
@@ -111,7 +114,7 @@ def test_a_flag_that_fastdeploy_lacks_ends_the_start(tiny_model):
 
 def test_a_restarted_supervisor_finds_a_renamed_server(tiny_model):
     with FastDeployPod(tiny_model, switches=["hold-weights", "rename"]) as pod:
-        pod.wait_status(lambda status: status.cache, "the signal")
+        wait_for_the_api_alone(pod)
         pod.off("hold-weights")
         pod.wait_ready()
         assert b"gunicorn" in Path(f"/proc/{pod.engine.pid}/cmdline").read_bytes()
@@ -141,8 +144,9 @@ def test_a_checkpoint_that_overrides_the_flag_is_reported(tiny_model, tmp_path, 
             pod.wait_ready()
             return
         assert f"would ignore {ignored}, " in pod.wait_cause("QuantizationOverridden").message
-        pod.wait_logged("the router answered")
-        assert pod.engine_health() == 200 and pod.get("/readyz").status_code == 503
+        assert (
+            wait_for(pod.engine_health, "the API") == 200 and pod.get("/readyz").status_code == 503
+        )
         assert pod.get("/livez").status_code == 200
 
 

@@ -12,11 +12,15 @@ import psutil
 import requests
 
 from pdserve_operator.render import pod_config
-from pdserve_operator.render.engines.fastdeploy import fastdeploy_command, fastdeploy_launch
+from pdserve_operator.render.engines.fastdeploy import (
+    FIXED_VARIABLES,
+    fastdeploy_command,
+    fastdeploy_launch,
+)
 from pdserve_runtime.contract import CONFIG_ENV
 from pdserve_runtime.contract.fastdeploy import FastDeployPorts, FastDeploySettings
 from pdserve_runtime.process.host import die_with_parent
-from pdserve_runtime.sidecar.fastdeploy.run import signal_path
+from pdserve_runtime.sidecar.fastdeploy.run import queue_sockets, signal_path
 from tests.support.pods import HOST, MODEL, ModelPod, Server, free_port
 from tests.support.waiting import wait_for
 from tests.unit.operator.api.invalid_specs import FASTDEPLOY
@@ -47,18 +51,24 @@ def _free_ports():
 class FastDeployPod(ModelPod):
     """Its config and command line are the operator's, but for ports and folders."""
 
-    def __init__(self, model, role="decode", *, switches=(), args=(), revision=None, **spec):
+    def __init__(
+        self, model, role="decode", *, switches=(), args=(), revision=None, key_file=None, **spec
+    ):
         self._folder = tempfile.TemporaryDirectory(prefix="pdserve-")
         self.folder, self._args = Path(self._folder.name), list(args)
-        config = fastdeploy_config(model, role, **spec)
+        config = fastdeploy_config(
+            model, role, **{role: {"gpus": RANKS, "args": self._args}} | spec
+        )
         local = {"ports": _free_ports(), "log_folder": str(self.folder / "log")}
         self.settings = FastDeploySettings(**config.engine_settings).model_copy(update=local)
         self.config = config.model_copy(
             update={"deployment": "", "host": HOST, "port": free_port(), "admin_port": None}
             | {"engine_settings": self.settings.model_dump()}
             | {"revision": revision or config.revision}
+            | {"pod_key_file": key_file and str(key_file)}
         )
         self.signal = signal_path(self.settings.ports.engine_queue)
+        self.sockets = queue_sockets(self.settings.ports)
         self.on(*switches)
         self.engine = None
         self.start_supervisor()
@@ -67,7 +77,8 @@ class FastDeployPod(ModelPod):
     def __exit__(self, *failure):
         self.end_container()
         super().__exit__(*failure)
-        self.signal.unlink(missing_ok=True)
+        for path in (self.signal, *self.sockets):
+            path.unlink(missing_ok=True)
         self._folder.cleanup()
 
     def start_supervisor(self):
@@ -77,7 +88,10 @@ class FastDeployPod(ModelPod):
 
     def start_engine(self):
         self.end_container()
+        # A kubelet would restart a FastDeploy that finds its sockets taken.
+        wait_for(lambda: not any(map(Path.exists, self.sockets)), "the old sockets to be removed")
         env = {"PYTHONPATH": str(STAND_IN), "STAND_IN_SWITCHES": str(self.folder)}
+        env |= {name: value for name, value, _ in FIXED_VARIABLES}
         self.engine = subprocess.Popen(
             [sys.executable, *fastdeploy_command(self.config, self.settings)[1:], *self._args],
             env=os.environ | env | {"FD_LOG_DIR": self.settings.log_folder},
@@ -105,9 +119,17 @@ class FastDeployPod(ModelPod):
         return next(c for c in children if c.cmdline()[3:5] == ["--rank", str(rank)])
 
     def engine_health(self):
-        return requests.get(
-            f"http://{HOST}:{self.settings.ports.api}/health", timeout=60
-        ).status_code
+        """Returns None while nothing listens."""
+        with suppress(requests.ConnectionError):
+            url = f"http://{HOST}:{self.settings.ports.api}/health"
+            return requests.get(url, timeout=60).status_code
+        return None
+
+    @property
+    def received(self):
+        """The engine's own line for each request that reached it."""
+        file = self.folder / "log/api_server.log"
+        return file.read_text().splitlines() if file.exists() else []
 
     def wait_stage(self, words):
         """The status, once it names that wait. The pod must not be ready then."""

@@ -1,4 +1,7 @@
-"""How the operator has one block moved from a prefill pod to a decode pod, and checked."""
+"""How the operator has a prefill and a decode pod prove that KV crosses between them.
+
+Our own engine moves one block and compares it. A stock engine answers one real request.
+"""
 
 from typing import Annotated
 
@@ -17,7 +20,7 @@ class CanaryOffer(Message):
     host: Annotated[str, Field(pattern=r"^[0-9A-Fa-f.:]{2,45}$")]
     port: Annotated[int, Field(ge=1, le=65535)]
     incarnation: Word
-    lease: Word
+    lease: Word  # empty from a stock engine, which holds nothing until the request comes
 
 
 class CanaryResult(Message):

@@ -19,7 +19,7 @@ class Abilities(Message):
     transports: tuple[str, ...] = ()  # the first is the engine's default
     dispatch: str = ""  # IN_TURN or AT_ONCE
     decodes_alone: bool = False  # a decode pod can compute a prompt itself
-    moves_canary: bool = False
+    moves_canary: bool = False  # it answers the canary routes, with a test block or a real request
     resumes_streams: bool = False  # another pod can carry on a stream whose pod is lost
     embedded: bool = False  # its code is in this package, so the CLI can check and run it
 
@@ -33,14 +33,19 @@ ENGINES: dict[str, Abilities] = {
         resumes_streams=True,
         embedded=True,
     ),
-    "fastdeploy": Abilities(transports=("rdma",), dispatch=AT_ONCE),
+    "fastdeploy": Abilities(transports=("rdma",), dispatch=AT_ONCE, moves_canary=True),
 }
+# What the pods of release 0.1.0 cannot do, though today's can.
+_LACKING_IN_OLD_PODS = {"fastdeploy": {"moves_canary": False}}
 
 
 def abilities_in(message: Mapping[str, object]) -> Abilities:
     """What the engine of a pod's config or status can do. An unknown engine can do nothing.
 
-    A config that release 0.1.0 stored has no `engine`, only a section named after a stock one.
+    A config that release 0.1.0 stored has no `engine`, only a section named after a stock one. A
+    status, which has a `version`, comes here only from that release: later pods state their own.
     """
     name = message.get("engine") or next(filter(message.get, ENGINES), DEFAULT_ENGINE)
-    return ENGINES.get(str(name), Abilities())
+    today = ENGINES.get(str(name), Abilities())
+    is_old_status = "version" in message
+    return today.model_copy(update=_LACKING_IN_OLD_PODS.get(str(name))) if is_old_status else today

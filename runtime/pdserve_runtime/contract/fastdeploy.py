@@ -9,7 +9,7 @@ FASTDEPLOY_BLOCK_SIZE = 64
 
 class FastDeployPorts(Message):
     api: int = 8180
-    metrics: int = 8181
+    metrics: int = 8181  # the sidecar listens here, and passes on FastDeploy's /metrics alone
     engine_queue: int = 8182  # FastDeploy also ends each signal's name with this
     cache_queue: int = 8183
     connector: int = 8184
@@ -19,6 +19,7 @@ class FastDeployPorts(Message):
 class FastDeploySettings(StockSettings):
     ranks: int
     quantization: dict[str, str] = {}  # the value of --quantization
+    shares_caches: bool = False  # `args` lets one request reuse what another has computed
     log_folder: str
     ports: FastDeployPorts = FastDeployPorts()
 

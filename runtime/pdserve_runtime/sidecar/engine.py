@@ -3,6 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import NoReturn
 
 import aiohttp
@@ -11,33 +12,45 @@ from aiohttp import web
 from pdserve_runtime.contract import DRAIN_ROUTE, Failure, PodConfig
 from pdserve_runtime.errors import FatalError, ungrouped
 from pdserve_runtime.pod.drain import counted, finish_work
+from pdserve_runtime.sidecar.canary import Crossing, RequestCanary
 from pdserve_runtime.sidecar.processes import Process, ticks_now
-from pdserve_runtime.sidecar.proxy import forward
+from pdserve_runtime.sidecar.proxy import forward, pass_metrics
 from pdserve_runtime.sidecar.run import LOOK_SECONDS, EngineRun
 from pdserve_runtime.sidecar.state import SidecarState
-from pdserve_runtime.web.bodies import default_budget
+from pdserve_runtime.web.bodies import Json, default_budget
 from pdserve_runtime.web.errors import HttpError
+from pdserve_runtime.web.service import listen
 from pdserve_runtime.web.tracing import COMPLETION_ROUTES
 
 
 class Sidecar(ABC):
     _PERMANENT_FAILURES: tuple[str, ...] = ("UserMismatch",)  # a restart would not mend these
 
-    def __init__(self, config: PodConfig, title: str, api_port: int) -> None:
+    def __init__(
+        self, config: PodConfig, title: str, api_port: int, metrics_port: int, crossing: Crossing
+    ) -> None:
         self._config, self._api = config, f"http://127.0.0.1:{api_port}"
+        self._metrics_port = metrics_port
         self.state, self.body_budget = SidecarState(config, title), default_budget()
         self._last_alive = 0  # when the engine's server was last seen alive, in ticks since boot
         # A kept-alive connection would race with the engine's closing of idle ones.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         self._http = aiohttp.ClientSession(connector=connector)
+        self._canary = RequestCanary(config, self.state, self._http, self._api, crossing)
 
     def routes(self) -> list[web.RouteDef]:
         work = [web.post(path, self._forward) for path in COMPLETION_ROUTES]
+        work += self._canary.routes()
         return [*counted(self.state, work), web.post(DRAIN_ROUTE, self._drain)]
 
     async def run(self) -> NoReturn:
+        metrics = web.get("/metrics", partial(pass_metrics, self._http, self._api))
         with ungrouped():
-            async with self._http, asyncio.TaskGroup() as tasks:
+            async with (
+                self._http,
+                listen(self._config, self._metrics_port, [metrics]),
+                asyncio.TaskGroup() as tasks,
+            ):
                 tasks.create_task(self._follow_logs())
                 while True:
                     await self._follow(await self._next_server())
@@ -52,7 +65,15 @@ class Sidecar(ABC):
     async def _follow_logs(self) -> NoReturn: ...
 
     @abstractmethod
+    async def _stop_quoting_logs(self) -> None:
+        """Called before a run turns Ready. From then on the engine's logs may hold prompts."""
+
+    @abstractmethod
     async def _last_logged_error(self) -> str: ...
+
+    @abstractmethod
+    def _check_fields(self, body: Json) -> None:
+        """Raises an HttpError for a request that could reach beyond its own answer."""
 
     @abstractmethod
     def _true_status(self, status: int, body: bytes) -> int:
@@ -73,7 +94,8 @@ class Sidecar(ABC):
         ending = asyncio.create_task(self._wait_for_end(server))
         try:
             # The watch gets its own task: a task group that fails while cancelled drops the cancel.
-            await asyncio.create_task(self._begin_run(server).watch(self._http, self._api))
+            run = self._begin_run(server)
+            await asyncio.create_task(run.watch(self._http, self._api, self._stop_quoting_logs))
         except FatalError as error:
             if (this := asyncio.current_task()) and this.cancelling():
                 raise asyncio.CancelledError from error
@@ -99,7 +121,9 @@ class Sidecar(ABC):
             server.kill()
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
-        return await forward(request, self._http, self._api, self.state, self._true_status)
+        return await forward(
+            request, self._http, self._api, self.state, self._check_fields, self._true_status
+        )
 
     async def _drain(self, request: web.Request) -> web.Response:
         if request.remote != "127.0.0.1":

@@ -13,11 +13,12 @@ from aiohttp import web
 from pdserve_runtime.contract import AT_ONCE
 from pdserve_runtime.sidecar.state import SidecarState
 from pdserve_runtime.web.at_once import PAIR_FIELD
-from pdserve_runtime.web.bodies import json_body, raw_body
+from pdserve_runtime.web.bodies import Json, json_body, raw_body
 from pdserve_runtime.web.errors import HttpError, check_incarnation, not_ready
 from pdserve_runtime.web.sse import EVENT_STREAM, EVENT_STREAM_HEADERS
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=1800)
+_METRICS_TIMEOUT = aiohttp.ClientTimeout(30)
 
 
 async def forward(
@@ -25,13 +26,13 @@ async def forward(
     http: aiohttp.ClientSession,
     api: str,
     state: SidecarState,
+    check_fields: Callable[[Json], None],
     true_status: Callable[[int, bytes], int],
 ) -> web.StreamResponse:
     check_incarnation(request, state.incarnation)
     if state.phase != "Ready":
         raise not_ready()
-    if state.abilities.dispatch == AT_ONCE and not json_body(request).get(PAIR_FIELD):
-        raise HttpError(400, f"a {state.title} pod cannot serve alone; send this to the router")
+    _check_body(json_body(request), state, check_fields)
     data = aiohttp.BytesPayload(raw_body(request), content_type="application/json")
     url = api + request.path
     try:
@@ -45,6 +46,21 @@ async def forward(
     except (aiohttp.ClientError, TimeoutError) as error:
         message = f"the connection to {state.title} failed ({type(error).__name__})"
         raise HttpError(502, message) from error
+
+
+async def pass_metrics(http: aiohttp.ClientSession, api: str, _: web.Request) -> web.Response:
+    try:
+        async with http.get(f"{api}/metrics", timeout=_METRICS_TIMEOUT) as answer:
+            headers = {"Content-Type": answer.headers.get("Content-Type", "text/plain")}
+            return web.Response(status=answer.status, body=await answer.read(), headers=headers)
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise not_ready("the engine does not answer; see the pod's /status") from error
+
+
+def _check_body(body: Json, state: SidecarState, check_fields: Callable[[Json], None]) -> None:
+    if state.abilities.dispatch == AT_ONCE and not body.get(PAIR_FIELD):
+        raise HttpError(400, f"a {state.title} pod cannot serve alone; send this to the router")
+    check_fields(body)
 
 
 async def _stream(request: web.Request, answer: aiohttp.ClientResponse) -> web.StreamResponse:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import NoReturn
 
 import aiohttp
@@ -24,10 +24,13 @@ class EngineRun(ABC):
 
     def __init__(self, state: SidecarState, server: Process) -> None:
         self._state, self._server = state, server
-        self._cache: CacheStatus | None = None  # reported only while the engine's cache is ready
+        self._cache: CacheStatus | None = None
+        self._has_served = False
         self._unhealthy: str | None = _NO_ANSWER
 
-    async def watch(self, http: aiohttp.ClientSession, api: str) -> NoReturn:
+    async def watch(
+        self, http: aiohttp.ClientSession, api: str, before_serving: Callable[[], Awaitable[None]]
+    ) -> NoReturn:
         """Keeps the pod's state up to date, and raises a FatalError when the run fails."""
         if (uid := self._server.uid) not in (None, os.getuid()):
             users = f"{self._state.title} runs as user {uid} and the supervisor as {os.getuid()}"
@@ -39,7 +42,13 @@ class EngineRun(ABC):
                 tasks.create_task(asyncio.to_thread(self._read_checkpoint))
                 tasks.create_task(self._ask_health(http, f"{api}/health"))
                 while True:
-                    self._look()
+                    waiting = self._look()
+                    if not (waiting or self._has_served):
+                        await before_serving()
+                        self._has_served = True
+                    # A cache that is reported gets a canary, which an engine fails as it starts.
+                    usable = self._has_served and "cache" not in waiting
+                    self._state.observed(waiting, self._cache if usable else None)
                     await asyncio.sleep(LOOK_SECONDS)
 
     @abstractmethod
@@ -53,7 +62,8 @@ class EngineRun(ABC):
     def _lost_helper(self) -> FatalError | None:
         """The failure, if a process that the engine's server depends on has ended."""
 
-    def _look(self) -> None:
+    def _look(self) -> dict[str, str]:
+        """What each part that is not ready is waiting for."""
         title, lost = self._state.title, self._lost_helper()
         if not self._server.alive:  # checked after the helpers, since the server's end ends them
             raise FatalError(ENGINE_EXITED, f"{title} ended at the stage '{self._state.stage}'")
@@ -64,8 +74,7 @@ class EngineRun(ABC):
             "cache": self._why_no_cache(),
             title: self._unhealthy,
         }
-        waiting = {who: what for who, what in stages.items() if what}
-        self._state.observed(waiting, None if stages["cache"] else self._cache)
+        return {who: what for who, what in stages.items() if what}
 
     async def _ask_health(self, http: aiohttp.ClientSession, url: str) -> NoReturn:
         while True:

@@ -10,13 +10,13 @@ from pdserve_cli.manifest import load_deployment
 from pdserve_operator import render
 from pdserve_operator.api import Defaults
 from pdserve_operator.api.names import CACHE_READY_GATE, POD_ROLES, TRANSFER_GATE
-from pdserve_operator.api.rules.fastdeploy import RESERVED_FLAGS
+from pdserve_operator.api.rules.fastdeploy import RESERVED_FLAGS, SHARING_FLAGS
 from pdserve_operator.api.spec import RolloutSpec
 from pdserve_operator.readiness.transfer_gate import FollowedPod, pair_of
 from pdserve_operator.rollout.intent import Target
 from pdserve_operator.rollout.steps import next_replicas
 from pdserve_operator.status.conditions import build_status
-from pdserve_runtime.contract import ENGINES, Abilities, Failure
+from pdserve_runtime.contract import ENGINES, Abilities, Failure, PodStatus
 from tests.support.fastdeploy_pods import STAND_IN
 from tests.unit.operator.api.invalid_specs import FASTDEPLOY
 from tests.unit.operator.builders import REPO, deployment, pod, pod_set, pod_template
@@ -43,8 +43,8 @@ def test_the_example_has_what_rdma_mtp_and_the_fp8_cache_need():
         assert flags.quantization.items() > (FP8 | {"moe_quant_type": "wint4"}).items()
         assert runtime["resources"]["limits"] == {"nvidia.com/gpu": "4", "rdma/hca": "1"}
         assert runtime["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
-        ours = {word.partition("=")[0] for word in runtime["command"][3:]}
-        assert ours <= set(RESERVED_FLAGS.split())
+        ours = {word.partition("=")[0].replace("--no-", "--") for word in runtime["command"][3:]}
+        assert ours <= set(f"{RESERVED_FLAGS} {SHARING_FLAGS}".split())
 
 
 def mix(dense, experts):
@@ -102,6 +102,64 @@ def test_a_pod_template_cannot_blind_the_supervisor(overlay):
         pod_template(**FASTDEPLOY, decode={"podTemplate": {"spec": overlay}})
 
 
+FIXED = {
+    "FD_ENGINE_TASK_QUEUE_WITH_SHM": "1",
+    "FD_ENABLE_INTERNAL_ADAPTER": "0",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "FD_LOG_REQUESTS": "0",
+    "DO_NOT_TRACK": "1",
+    "PREFILL_CONTINUOUS_REQUEST_DECODE_RESOURCES": "0",
+}
+
+
+def with_runtime(**fields):
+    overlay = {"containers": [{"name": "runtime"} | fields]}
+    return pod_template(**FASTDEPLOY, decode={"podTemplate": {"spec": overlay}})
+
+
+def test_by_default_it_reports_to_nobody_shares_no_cache_and_keeps_its_console_to_itself():
+    template = pod_template(**FASTDEPLOY)
+    flags, (runtime,) = flags_of(template), template["spec"]["containers"]
+    assert {v["name"]: v.get("value") for v in runtime["env"]}.items() > FIXED.items()
+    assert (flags.host, flags.metrics_port) == ("127.0.0.1", flags.port)
+    assert not flags.enable_prefix_caching
+    assert flags.max_encoder_cache == flags.max_processor_cache == "0"
+    assert runtime["terminationMessagePolicy"] == "File"
+
+
+@pytest.mark.parametrize("name", FIXED)
+def test_a_variable_that_would_undo_a_default_is_refused_by_name(name):
+    secret = {"secretKeyRef": {"name": "a", "key": "b"}}
+    for change in ({"value": "2"}, {"value": ""}, {"valueFrom": secret}, {"$patch": "delete"}):
+        with pytest.raises(render.TemplateError, match=f"env: {name} must stay"):
+            with_runtime(env=[{"name": name} | change])
+    repeated = with_runtime(env=[{"name": name, "value": FIXED[name]}])
+    assert repeated["spec"] == with_runtime()["spec"]
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"env": None}, "must stay"),
+        ({"args": ["--host", "0.0.0.0"]}, "cannot add --host"),
+        ({"args": ["--controller=9000"]}, "cannot add --controller=9000"),
+        ({"args": ["--enable-prefix"]}, "cannot add --enable-prefix"),
+        ({"command": ["python", "-m", "mine"]}, "cannot remove --model"),
+        ({"terminationMessagePolicy": "FallbackToLogsOnError"}, "terminationMessagePolicy"),
+    ],
+)
+def test_a_pod_template_is_no_way_around_the_rules(change, named):
+    with pytest.raises(render.TemplateError, match=named):
+        with_runtime(**change)
+
+
+def test_a_pod_template_may_wrap_the_command_and_add_other_flags():
+    command = ["numactl", *with_runtime()["spec"]["containers"][0]["command"]]
+    (runtime,) = with_runtime(command=command, args=["--seed=1"])["spec"]["containers"]
+    assert (runtime["command"], runtime["args"]) == (command, ["--seed=1"])
+
+
 @pytest.mark.parametrize(
     ("edit", "is_new"),
     [
@@ -118,16 +176,22 @@ def test_what_makes_a_revision(edit, is_new):
 
 def fastdeploy(role, **fields):
     found = member(role)
-    return FollowedPod(
-        found.pod, found.report.model_copy(update={"abilities": ENGINES["fastdeploy"]} | fields)
-    )
+    stated = found.report.model_dump(exclude={"abilities"}) | {"engine": "fastdeploy"} | fields
+    return FollowedPod(found.pod, PodStatus.model_validate(stated))
 
 
-def test_neither_role_passes_alone_and_a_pass_is_never_called_verified():
-    prefill, decode = fastdeploy("prefill"), fastdeploy("decode")
+@pytest.mark.parametrize(
+    ("stated", "reason"),
+    [({"abilities": ENGINES["fastdeploy"]}, "Verified"), ({}, "NotChecked")],
+    ids=["today", "0.1.0"],
+)
+def test_neither_role_passes_alone_and_only_a_canary_is_called_verified(stated, reason):
+    prefill, decode = fastdeploy("prefill", **stated), fastdeploy("decode", **stated)
+    assert decode.abilities.moves_canary == bool(stated) and decode.abilities.dispatch == "AtOnce"
     assert gate(decode)[:2] == gate(prefill)[:2] == (False, "NoPeer")
+    assert gate(decode, prefill)[:2] == (False, "Verifying")
     opened = gate(decode, prefill, outcomes={pair_of(prefill, decode): None})
-    assert opened[:2] == (True, "NotChecked")
+    assert opened[:2] == (True, reason)
     assert gate(written(decode, opened)) == opened
     failing = fastdeploy("prefill", cause=Failure(reason="StartupTimeout", message="hung"))
     assert not gate(failing, decode, outcomes={pair_of(prefill, decode): None}).ready

@@ -14,9 +14,13 @@ RESERVED_FLAGS = (
     "--model --served-model-name --max-model-len --max-num-seqs --block-size --quantization"
     " --speculative-config --tensor-parallel-size --splitwise-role --router --port --metrics-port"
     " --engine-worker-queue-port --cache-queue-port --pd-comm-port --rdma-comm-ports"
-    " --cache-transfer-protocol --timeout-graceful-shutdown"
-    " --host --api-key --config --revision --model-config-name --scheduler-name --ips"
+    " --cache-transfer-protocol --timeout-graceful-shutdown --host"
+    " --controller-port --api-key --config --revision --model-config-name --scheduler-name --ips"
     " --data-parallel-size --local-data-parallel-id"
+)
+# Each of these turns on a cache that all clients share, since FastDeploy has no cache_salt.
+SHARING_FLAGS = (
+    "--enable-prefix-caching --kvcache-storage-backend --max-encoder-cache --max-processor-cache"
 )
 _SHELL_SAFE = r"^[A-Za-z0-9/._@+=:-]+$"
 _MAX_RANKS = 8
@@ -28,11 +32,23 @@ _SHELL_MESSAGE = "FastDeploy hands it to a shell, so it may hold only letters, d
 _rule = partial(engine_rule, "fastdeploy")
 
 
-def _clashes(argument: str) -> bool:
-    """FastDeploy accepts abbreviations, so a prefix clashes too. --timeout is a whole flag."""
+def _is_among(flags: str, argument: str) -> bool:
+    """FastDeploy accepts abbreviations, so a prefix counts too."""
+    return argument.startswith("--") and f" {argument.partition('=')[0]}" in f" {flags}"
+
+
+def _is_among_in_cel(flags: str) -> str:
+    return f"a.startsWith('--') && ' {flags}'.contains(' ' + a.find('^[^=]*'))"
+
+
+def is_reserved(argument: str) -> bool:
     flag = argument.partition("=")[0]
-    reserved = flag.startswith("--") and f" {flag}" in f" {RESERVED_FLAGS}"
-    return flag in ("-t", "-tp") or (reserved and flag != "--timeout")
+    # --timeout is a whole flag, and no abbreviation.
+    return flag in ("-t", "-tp") or (_is_among(RESERVED_FLAGS, flag) and flag != "--timeout")
+
+
+def shares_a_cache(argument: str) -> bool:
+    return _is_among(SHARING_FLAGS, argument)
 
 
 def _role_rules(role: Role) -> list[Rule]:
@@ -52,10 +68,20 @@ def _role_rules(role: Role) -> list[Rule]:
         _rule(
             f"{role}.args",
             f"may not hold, in full or abbreviated, -tp {RESERVED_FLAGS}",
-            f"!self.{role}.args.exists(a, a.matches('^-tp?(=|$)') || (a.startsWith('--')"
-            f" && ' {RESERVED_FLAGS}'.contains(' ' + a.find('^[^=]*'))"
-            " && !a.matches('^--timeout(=|$)')))",
-            lambda spec: not any(map(_clashes, spec.role(role).args)),
+            f"!self.{role}.args.exists(a, a.matches('^-tp?(=|$)') ||"
+            f" ({_is_among_in_cel(RESERVED_FLAGS)} && !a.matches('^--timeout(=|$)')))",
+            lambda spec: not any(map(is_reserved, spec.role(role).args)),
+        ),
+        _rule(
+            f"{role}.args",
+            "FastDeploy would share one cache among the keys of router.apiKeySecret, so with that"
+            f" it may not hold, in full or abbreviated, {SHARING_FLAGS}",
+            "!has(self.router.apiKeySecret)"
+            f" || !self.{role}.args.exists(a, {_is_among_in_cel(SHARING_FLAGS)})",
+            lambda spec: (
+                spec.router.api_key_secret is None
+                or not any(map(shares_a_cache, spec.role(role).args))
+            ),
         ),
     ]
 

@@ -3,8 +3,14 @@
 import json
 
 from pdserve_operator.api import Spec
+from pdserve_operator.api.rules.fastdeploy import is_reserved, shares_a_cache
 from pdserve_operator.render.base_pod import SCRATCH
-from pdserve_operator.render.engines.stock import StockLaunch, stock_pods, weights_folder
+from pdserve_operator.render.engines.stock import (
+    FixedVariable,
+    StockLaunch,
+    stock_pods,
+    weights_folder,
+)
 from pdserve_runtime.contract import PodConfig
 from pdserve_runtime.contract.fastdeploy import (
     FASTDEPLOY_BLOCK_SIZE,
@@ -13,6 +19,20 @@ from pdserve_runtime.contract.fastdeploy import (
 )
 
 _SHUTDOWN_SECONDS = 5  # SIGTERM comes after the drain, so no request is left to wait for
+
+FIXED_VARIABLES = (
+    FixedVariable("FD_ENGINE_TASK_QUEUE_WITH_SHM", "1", "its queues would listen on every address"),
+    FixedVariable("FD_ENABLE_INTERNAL_ADAPTER", "0", "it would take requests on open ports"),
+    FixedVariable("NCCL_SOCKET_IFNAME", "lo", "its ranks would listen beyond the pod"),
+    FixedVariable("GLOO_SOCKET_IFNAME", "lo", "its ranks would listen beyond the pod"),
+    FixedVariable("FD_LOG_REQUESTS", "0", "it would log requests"),
+    FixedVariable("DO_NOT_TRACK", "1", "it would report its usage to an outside server"),
+    FixedVariable(
+        "PREFILL_CONTINUOUS_REQUEST_DECODE_RESOURCES",
+        "0",
+        "a prefill pod would wait for ever for a decode pod that is gone",
+    ),
+)
 
 
 def fastdeploy_launch(spec: Spec, config: PodConfig) -> StockLaunch:
@@ -25,6 +45,7 @@ def fastdeploy_launch(spec: Spec, config: PodConfig) -> StockLaunch:
         model_folder=model_folder,
         mtp_folder=mtp_folder,
         quantization=_quantization(spec),
+        shares_caches=any(map(shares_a_cache, spec.role(config.role).args)),
         log_folder=f"{SCRATCH}/log",
     )
     cache = config.cache.model_copy(update={"block_size": FASTDEPLOY_BLOCK_SIZE})
@@ -45,11 +66,14 @@ def fastdeploy_command(config: PodConfig, settings: FastDeploySettings) -> list[
         "model": settings.model_folder,
         "served-model-name": config.model.served_name,
         "splitwise-role": config.role,
-        # FastDeploy insists on a router to register with, so it is given the sidecar.
+        # FastDeploy insists on a router. It never calls it, since it first waits for its own API
+        # to answer on the pod's address.
         "router": f"127.0.0.1:{config.port}",
+        "host": "127.0.0.1",
         # FastDeploy picks missing ports at random, and names its signals after one of them.
         "port": ports.api,
-        "metrics-port": ports.metrics,
+        # A metrics port of its own would listen on every address, and show the environment.
+        "metrics-port": ports.api,
         "engine-worker-queue-port": ports.engine_queue,
         "cache-queue-port": ports.cache_queue,
         "pd-comm-port": ports.connector,
@@ -64,7 +88,9 @@ def fastdeploy_command(config: PodConfig, settings: FastDeploySettings) -> list[
         "speculative-config": speculative and json.dumps(speculative),
     }
     given = [f"--{name}={value}" for name, value in flags.items() if value]
-    return ["python", "-m", FASTDEPLOY_MODULE, *given]
+    # FastDeploy ignores cache_salt, so its caches are off. A flag in `args` comes later, and wins.
+    no_caches = ["--no-enable-prefix-caching", "--max-encoder-cache=0", "--max-processor-cache=0"]
+    return ["python", "-m", FASTDEPLOY_MODULE, *given, *no_caches]
 
 
 def _quantization(spec: Spec) -> dict[str, str]:
@@ -82,4 +108,6 @@ def _quantization(spec: Spec) -> dict[str, str]:
     return {key: value for key, value in mix.items() if value}
 
 
-PODS = stock_pods(fastdeploy_launch)
+PODS = stock_pods(
+    fastdeploy_launch, FIXED_VARIABLES, lambda word: is_reserved(word) or shares_a_cache(word)
+)

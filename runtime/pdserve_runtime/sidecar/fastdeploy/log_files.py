@@ -1,6 +1,11 @@
-"""Copies FastDeploy's log files to standard output. Its workers write nowhere else."""
+"""Copies FastDeploy's log files to standard output. Its workers write nowhere else.
+
+The files quote prompts at any log level, and a later start may repeat their lines. So the copying
+ends for good before the pod's first request, and from then on only a file's name is told.
+"""
 
 import asyncio
+import logging
 import os
 import re
 import sys
@@ -10,12 +15,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
+log = logging.getLogger(__name__)
+
 _EVERY_SECONDS = 0.5
 _CHUNK_BYTES = 1 << 20
 _BACKLOG_BYTES = 64 << 10  # the most to copy of each old file, which may hold gigabytes
 _HEAD_BYTES = 256
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
-# Only a line's start is matched, so that a line that quotes a prompt never reaches the status.
 _ERROR = re.compile(rb"ERROR|CRITICAL|\[[^]]*\] \[ *ERROR\]|[\w.]*(Error|Exception):")
 
 
@@ -29,6 +35,8 @@ class _Position:
 class LogFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._served_mark = folder / ".served"  # tells a restarted supervisor not to copy
+        self._quoting = not self._served_mark.exists()
         self._positions: dict[int, _Position] = {}  # by inode, which outlasts rotation and links
         self._copying = threading.Lock()
         self._first = True
@@ -41,6 +49,15 @@ class LogFiles:
                 await asyncio.sleep(_EVERY_SECONDS)
         finally:
             self.copy(last_words=True)
+
+    def stop_quoting(self) -> None:
+        self.copy(last_words=True)
+        with self._copying:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._served_mark.touch()
+            if self._quoting:
+                log.info("the files in %s may quote prompts, so their copy ends here", self._folder)
+            self._quoting, self.last_error = False, ""
 
     def copy(self, *, last_words: bool = False) -> None:
         with self._copying:
@@ -65,9 +82,11 @@ class LogFiles:
             name = os.fsencode(path.relative_to(self._folder))
             while position.offset < stat.st_size and (data := _lines(file, position, quiet)):
                 for line in _COLOUR.sub(b"", data).splitlines():
-                    sys.stdout.buffer.write(b"[%s] %s\n" % (name, line))
+                    if self._quoting:
+                        sys.stdout.buffer.write(b"[%s] %s\n" % (name, line))
                     if _ERROR.match(line):
-                        self.last_error = (name + b": " + line[-300:]).decode(errors="replace")
+                        quote = (name + b": " + line[-300:]).decode(errors="replace")
+                        self.last_error = quote if self._quoting else f"in {path}"
 
 
 def _lines(file: BinaryIO, position: _Position, quiet: bool) -> bytes:

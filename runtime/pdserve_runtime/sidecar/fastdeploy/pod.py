@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import NoReturn
 
 import msgspec
-from aiohttp import web
 
 from pdserve_runtime.contract import PodConfig
 from pdserve_runtime.contract.fastdeploy import FASTDEPLOY_MODULE, FastDeploySettings
 from pdserve_runtime.process.lifecycle import read_settings
+from pdserve_runtime.sidecar.at_once import cross_at_once
 from pdserve_runtime.sidecar.engine import Sidecar
+from pdserve_runtime.sidecar.fastdeploy.fields import check_fields
 from pdserve_runtime.sidecar.fastdeploy.log_files import LogFiles
-from pdserve_runtime.sidecar.fastdeploy.run import FastDeployRun
+from pdserve_runtime.sidecar.fastdeploy.run import FastDeployRun, queue_sockets
 from pdserve_runtime.sidecar.processes import Process, find_server
+from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.errors import not_ready
 
 _CLIENTS_FAULT = ("invalid_request_error", "invalid_request")  # from chat, and from completions
@@ -26,11 +28,10 @@ class FastDeployPod(Sidecar):
 
     def __init__(self, config: PodConfig) -> None:
         self._settings = read_settings(FastDeploySettings, config)
-        super().__init__(config, "FastDeploy", self._settings.ports.api)
+        ports = self._settings.ports
+        super().__init__(config, "FastDeploy", ports.api, ports.metrics, cross_at_once)
         self._logs = LogFiles(Path(self._settings.log_folder))
-
-    def routes(self) -> list[web.RouteDef]:
-        return [*super().routes(), web.post("/register", _accept_heartbeat)]
+        self._run: FastDeployRun | None = None
 
     async def _follow_logs(self) -> NoReturn:
         await self._logs.follow()
@@ -39,15 +40,29 @@ class FastDeployPod(Sidecar):
         port = self._settings.ports.engine_queue
         marks = {FASTDEPLOY_MODULE, f"--engine-worker-queue-port={port}"}
         record = Path(tempfile.gettempdir(), f"pdserve-fastdeploy-{port}")
-        return find_server(marks, record, since_ticks)
+        sockets = [path for path in queue_sockets(self._settings.ports) if path.exists()]
+        server = find_server(marks, record, since_ticks)
+        if server is None:  # a killed run leaves its sockets, and the next could not bind them
+            for path in sockets:
+                with suppress(OSError):
+                    path.unlink()
+        return server
 
     def _begin_run(self, server: Process) -> FastDeployRun:
         self._logs.last_error = ""
-        return FastDeployRun(self._config, self._settings, self.state, server)
+        self._run = FastDeployRun(self._config, self._settings, self.state, server)
+        return self._run
+
+    async def _stop_quoting_logs(self) -> None:
+        await asyncio.to_thread(self._logs.stop_quoting)
 
     async def _last_logged_error(self) -> str:
         await asyncio.to_thread(self._logs.copy, last_words=True)
         return self._logs.last_error
+
+    def _check_fields(self, body: Json) -> None:
+        assert self._run is not None
+        check_fields(body, self._run.vocabulary, shares_caches=self._settings.shares_caches)
 
     def _true_status(self, status: int, body: bytes) -> int:
         if status == 304:
@@ -57,8 +72,3 @@ class FastDeployPod(Sidecar):
             if status == 500 and msgspec.json.decode(body)["error"]["type"] in _CLIENTS_FAULT:
                 return 400
         return status
-
-
-async def _accept_heartbeat(_: web.Request) -> web.Response:
-    """FastDeploy insists on a router to register with, and logs an error at each refusal."""
-    return web.json_response({"status": "success"})

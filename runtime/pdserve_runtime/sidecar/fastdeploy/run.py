@@ -6,9 +6,14 @@ import struct
 from itertools import pairwise
 from pathlib import Path
 
-from pdserve_runtime.checkpoint.sampling import digest
+from pdserve_runtime.checkpoint.files import read_json
+from pdserve_runtime.checkpoint.hashing import digest
 from pdserve_runtime.contract import POD_IP_ENV, CacheStatus, PodConfig, PushAddress
-from pdserve_runtime.contract.fastdeploy import FASTDEPLOY_BLOCK_SIZE, FastDeploySettings
+from pdserve_runtime.contract.fastdeploy import (
+    FASTDEPLOY_BLOCK_SIZE,
+    FastDeployPorts,
+    FastDeploySettings,
+)
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.sidecar.fastdeploy import checkpoint
 from pdserve_runtime.sidecar.processes import Process, command_lines
@@ -29,9 +34,11 @@ class FastDeployRun(EngineRun):
         self._config, self._settings = config, settings
         self._started = server.start_time  # read once, since the clock may be set later
         self._messagers: dict[int, Process] = {}  # by rank
+        self.vocabulary = 0  # how many token ids the model has; 0 if its config does not say
 
     def _read_checkpoint(self) -> None:
         identity = checkpoint.identity(self._config, self._settings)
+        self.vocabulary = _vocabulary(Path(self._settings.model_folder))
         self._cache = CacheStatus(
             incarnation=self._state.incarnation,
             fingerprint=digest([json.dumps(identity).encode()]),
@@ -72,6 +79,18 @@ class FastDeployRun(EngineRun):
                 and process.start_ticks >= self._server.start_ticks
             ):
                 self._messagers.setdefault(int(flags["--rank"]), process)
+
+
+def _vocabulary(folder: Path) -> int:
+    match read_json(folder / "config.json"):
+        case {"text_config": {"vocab_size": int(size)}} | {"vocab_size": int(size)}:
+            return size
+    return 0
+
+
+def queue_sockets(ports: FastDeployPorts) -> list[Path]:
+    queues = (ports.engine_queue, ports.cache_queue)
+    return [Path(f"/dev/shm/fd_task_queue_{port}.sock") for port in queues]
 
 
 def signal_path(queue_port: int) -> Path:

@@ -1,7 +1,8 @@
 """A STAND-IN for FastDeploy, which cannot run without a GPU. It runs no model.
 
-It has FastDeploy's flags, processes, signal, log files and dispatch, as docs/fastdeploy.md gives
-them. An answer is the prompt's words, which a decode pod can get only from its prefill pod.
+It has FastDeploy's flags, processes, ports, signal, log files and dispatch, as docs/fastdeploy.md
+gives them. An answer is the prompt's words, which a decode pod can get only from its prefill pod.
+Like 2.5, it logs prompts whatever FD_LOG_REQUESTS says, and it knows no cache_salt.
 
 A file in the folder $STAND_IN_SWITCHES turns on the behaviour of that name:
 
@@ -15,6 +16,8 @@ A file in the folder $STAND_IN_SWITCHES turns on the behaviour of that name:
     fail-prefill   report an error instead of pushing
     refuse-push    turn a push away, as a decode pod with no free blocks does
     reschedule     end an answer early, with the finish reason pd_reschedule
+    lose-answer    answer 200 with no body, as the original does after an error in a whole answer
+    crash          end at the next request, with its prompt in the last lines of log and console
     busy           answer 429
     leave-fork     start a fork that outlives this process, with the same command line
     hold-stream    stop after an answer's first word

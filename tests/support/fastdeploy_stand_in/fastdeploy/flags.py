@@ -4,7 +4,7 @@ import argparse
 import json
 
 _WITH_A_VALUE = """
-    host workers controller-port max-waiting-time max-concurrency timeout api-key
+    workers max-waiting-time max-concurrency timeout api-key
     model served-model-name revision model-config-name tokenizer tokenizer-base-url task runner
     convert override-pooler-config use-warmup limit-mm-per-prompt mm-processor-kwargs
     max-encoder-cache max-processor-cache reasoning-parser chat-template tool-call-parser
@@ -23,8 +23,8 @@ _WITH_A_VALUE = """
     scheduler-writer-batch-size
 """
 _WITH_A_NUMBER = """
-    port metrics-port timeout-graceful-shutdown max-model-len block-size max-num-seqs
-    engine-worker-queue-port cache-queue-port pd-comm-port
+    port metrics-port controller-port timeout-graceful-shutdown max-model-len block-size
+    max-num-seqs engine-worker-queue-port cache-queue-port pd-comm-port
 """
 _ALONE = """
     enable-mm-output enable-mm dynamic-load-weight enable-logprob enable-keep-sampling-mask
@@ -48,6 +48,8 @@ def parse(arguments=None):
     ):
         for name in names.split():
             parser.add_argument(f"--{name}", **options)
+    parser.add_argument("--host", default="0.0.0.0")
+    parser.set_defaults(enable_prefix_caching=True)
     parser.add_argument("--tensor-parallel-size", "-tp", type=int, default=1)
     args = parser.parse_args(arguments)
     if args.splitwise_role not in ("prefill", "decode") or not args.router:

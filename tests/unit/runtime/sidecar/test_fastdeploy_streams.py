@@ -24,6 +24,18 @@ def test_each_line_is_copied_once_through_links_rotation_and_rewrites(tmp_path, 
     assert logs.last_error == "a.log: ERROR three"
 
 
+def test_once_a_pod_has_served_only_a_files_name_is_told(tmp_path, capfd):
+    logs, file = LogFiles(tmp_path), tmp_path / "a.log"
+    file.write_text("ERROR at the start")
+    logs.stop_quoting()
+    assert capfd.readouterr().out == "[a.log] ERROR at the start\n" and not logs.last_error
+    with file.open("a") as stream:
+        stream.write("INFO the prompt is\nSecretError: a secret\n")
+    for reader in (logs, LogFiles(tmp_path)):
+        reader.copy(last_words=True)
+        assert not capfd.readouterr().out and reader.last_error == f"in {file}"
+
+
 def test_only_whole_events_pass_and_done_after_an_error_completes_nothing():
     stream = b'data: {"a":1} \n\ndata: {"error":{"message":"no room"}}\n\ndata: [DONE]\n\n'
     for cut in range(len(stream)):

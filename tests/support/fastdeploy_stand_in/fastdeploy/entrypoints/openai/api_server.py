@@ -1,15 +1,14 @@
 """The stand-in's first process."""
 
-import http.client
 import os
 import shlex
 import signal
+import socket
 import struct
 import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
 from http.server import ThreadingHTTPServer
 from pathlib import Path
 from socketserver import ThreadingTCPServer
@@ -20,6 +19,7 @@ from fastdeploy import flags, hold, is_on, log, serving
 args = flags.parse()
 logs = Path(os.environ.get("FD_LOG_DIR", "log"))
 ready = Path(f"/dev/shm/cache_ready_signal.{args.engine_worker_queue_port}")
+queues = []
 ThreadingTCPServer.allow_reuse_address = ThreadingTCPServer.daemon_threads = True
 
 
@@ -33,17 +33,16 @@ def start_messager(rank):
     subprocess.Popen(line, shell=True)
 
 
-def serve(kind, port, handler):
-    server = kind(("", port), handler)
+def serve(kind, port, handler, host=""):
+    server = kind((host, port), handler)
     server.args = args
     threading.Thread(target=server.serve_forever, daemon=True).start()
 
 
-def register():
-    with suppress(OSError):
-        router = http.client.HTTPConnection(args.router, timeout=5)
-        router.request("POST", "/register", "{}")
-        log("fastdeploy.log", f"INFO the router answered {router.getresponse().status}")
+def open_queue(port):
+    if os.environ.get("FD_ENGINE_TASK_QUEUE_WITH_SHM") == "1":
+        return socket.create_server(f"/dev/shm/fd_task_queue_{port}.sock", family=socket.AF_UNIX)
+    return socket.create_server(("", port))
 
 
 def main():
@@ -52,6 +51,7 @@ def main():
     hold("hold-start")
     if is_on("leave-fork") and not os.fork():
         signal.pause()
+    queues.extend(map(open_queue, (args.engine_worker_queue_port, args.cache_queue_port)))
     ready.unlink(missing_ok=True)
     ready.touch(0o600)
     ready.write_bytes(bytes(4 * args.tensor_parallel_size))
@@ -71,10 +71,11 @@ def main():
 
         setproctitle.setproctitle("gunicorn: master")
     serve(ThreadingTCPServer, args.pd_comm_port, serving.Connector)
-    serve(ThreadingHTTPServer, args.port, serving.Api)
+    if args.metrics_port not in (None, args.port):
+        serve(ThreadingHTTPServer, args.metrics_port, serving.Api)
+    serve(ThreadingHTTPServer, args.port, serving.Api, args.host)
     while True:
-        register()
-        time.sleep(5)
+        time.sleep(60)
 
 
 main()
