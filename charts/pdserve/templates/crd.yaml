@@ -108,14 +108,15 @@ spec:
                 --splitwise-role --router --port --metrics-port --engine-worker-queue-port --cache-queue-port
                 --pd-comm-port --rdma-comm-ports --cache-transfer-protocol --timeout-graceful-shutdown
                 --host --controller-port --api-key --config --revision --model-config-name --scheduler-name
-                --ips --data-parallel-size --local-data-parallel-id
+                --ips --data-parallel-size --local-data-parallel-id --tokenizer --chat-template
               rule: self.engine != 'fastdeploy' || (!self.prefill.args.exists(a, a.matches('^-tp?(=|$)')
                 || (a.startsWith('--') && ' --model --served-model-name --max-model-len --max-num-seqs
                 --block-size --quantization --speculative-config --tensor-parallel-size --splitwise-role
                 --router --port --metrics-port --engine-worker-queue-port --cache-queue-port --pd-comm-port
                 --rdma-comm-ports --cache-transfer-protocol --timeout-graceful-shutdown --host --controller-port
                 --api-key --config --revision --model-config-name --scheduler-name --ips --data-parallel-size
-                --local-data-parallel-id'.contains(' ' + a.find('^[^=]*')) && !a.matches('^--timeout(=|$)'))))
+                --local-data-parallel-id --tokenizer --chat-template'.contains(' ' + a.find('^[^=]*'))
+                && !a.matches('^--timeout(=|$)'))))
             - fieldPath: .prefill.args
               message: FastDeploy would share one cache among the keys of router.apiKeySecret, so with
                 that it may not hold, in full or abbreviated, --enable-prefix-caching --kvcache-storage-backend
@@ -135,14 +136,15 @@ spec:
                 --splitwise-role --router --port --metrics-port --engine-worker-queue-port --cache-queue-port
                 --pd-comm-port --rdma-comm-ports --cache-transfer-protocol --timeout-graceful-shutdown
                 --host --controller-port --api-key --config --revision --model-config-name --scheduler-name
-                --ips --data-parallel-size --local-data-parallel-id
+                --ips --data-parallel-size --local-data-parallel-id --tokenizer --chat-template
               rule: self.engine != 'fastdeploy' || (!self.decode.args.exists(a, a.matches('^-tp?(=|$)')
                 || (a.startsWith('--') && ' --model --served-model-name --max-model-len --max-num-seqs
                 --block-size --quantization --speculative-config --tensor-parallel-size --splitwise-role
                 --router --port --metrics-port --engine-worker-queue-port --cache-queue-port --pd-comm-port
                 --rdma-comm-ports --cache-transfer-protocol --timeout-graceful-shutdown --host --controller-port
                 --api-key --config --revision --model-config-name --scheduler-name --ips --data-parallel-size
-                --local-data-parallel-id'.contains(' ' + a.find('^[^=]*')) && !a.matches('^--timeout(=|$)'))))
+                --local-data-parallel-id --tokenizer --chat-template'.contains(' ' + a.find('^[^=]*'))
+                && !a.matches('^--timeout(=|$)'))))
             - fieldPath: .decode.args
               message: FastDeploy would share one cache among the keys of router.apiKeySecret, so with
                 that it may not hold, in full or abbreviated, --enable-prefix-caching --kvcache-storage-backend

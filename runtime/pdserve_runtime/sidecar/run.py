@@ -44,6 +44,7 @@ class EngineRun(ABC):
                 while True:
                     waiting = self._look()
                     if not (waiting or self._has_served):
+                        await asyncio.to_thread(self._confirm_checkpoint)
                         await before_serving()
                         self._has_served = True
                     # A cache that is reported gets a canary, which an engine fails as it starts.
@@ -54,6 +55,14 @@ class EngineRun(ABC):
     @abstractmethod
     def _read_checkpoint(self) -> None:
         """Sets `_cache`. It runs on a thread of its own, since a disk may be slow."""
+
+    @abstractmethod
+    def _checkpoint_stage(self) -> str:
+        """How far `_read_checkpoint` has come."""
+
+    @abstractmethod
+    def _confirm_checkpoint(self) -> None:
+        """Raises a FatalError if the engine may have loaded other bytes than `_cache` names."""
 
     @abstractmethod
     def _why_no_cache(self) -> str | None: ...
@@ -70,7 +79,7 @@ class EngineRun(ABC):
         if lost:
             raise lost
         stages = {
-            "supervisor": None if self._cache else "reading the checkpoint",
+            "supervisor": None if self._cache else self._checkpoint_stage(),
             "cache": self._why_no_cache(),
             title: self._unhealthy,
         }

@@ -9,14 +9,15 @@ from pdserve_operator.api.rules.shared import engine_rule
 from pdserve_runtime.contract import Role
 from pdserve_runtime.contract.fastdeploy import FASTDEPLOY_BLOCK_SIZE
 
-# `args` may not hold the flags that we set, or any that would break the sidecar or the router.
+# `args` may not hold the flags that we set, any that would open a port or break the sidecar or the
+# router, or any that would change tokens by files that the fingerprint does not cover.
 RESERVED_FLAGS = (
     "--model --served-model-name --max-model-len --max-num-seqs --block-size --quantization"
     " --speculative-config --tensor-parallel-size --splitwise-role --router --port --metrics-port"
     " --engine-worker-queue-port --cache-queue-port --pd-comm-port --rdma-comm-ports"
     " --cache-transfer-protocol --timeout-graceful-shutdown --host"
     " --controller-port --api-key --config --revision --model-config-name --scheduler-name --ips"
-    " --data-parallel-size --local-data-parallel-id"
+    " --data-parallel-size --local-data-parallel-id --tokenizer --chat-template"
 )
 # Each of these turns on a cache that all clients share, since FastDeploy has no cache_salt.
 SHARING_FLAGS = (

@@ -16,6 +16,7 @@ from pdserve_runtime.sidecar.engine import Sidecar
 from pdserve_runtime.sidecar.fastdeploy.fields import check_fields
 from pdserve_runtime.sidecar.fastdeploy.log_files import LogFiles
 from pdserve_runtime.sidecar.fastdeploy.run import FastDeployRun, queue_sockets
+from pdserve_runtime.sidecar.fetch import fetched_commits
 from pdserve_runtime.sidecar.processes import Process, find_server
 from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.errors import not_ready
@@ -32,6 +33,7 @@ class FastDeployPod(Sidecar):
         super().__init__(config, "FastDeploy", ports.api, ports.metrics, cross_at_once)
         self._logs = LogFiles(Path(self._settings.log_folder))
         self._run: FastDeployRun | None = None
+        self.state.show_commits(fetched_commits(config, self._settings))
 
     async def _follow_logs(self) -> NoReturn:
         await self._logs.follow()

@@ -15,7 +15,7 @@ from pdserve_runtime.contract.fastdeploy import (
     FastDeploySettings,
 )
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.sidecar.fastdeploy import checkpoint
+from pdserve_runtime.sidecar.fastdeploy.identity import Checkpoint
 from pdserve_runtime.sidecar.processes import Process, command_lines
 from pdserve_runtime.sidecar.run import EngineRun
 from pdserve_runtime.sidecar.state import SidecarState
@@ -31,13 +31,13 @@ class FastDeployRun(EngineRun):
         self, config: PodConfig, settings: FastDeploySettings, state: SidecarState, server: Process
     ) -> None:
         super().__init__(state, server)
-        self._config, self._settings = config, settings
+        self._settings, self._checkpoint = settings, Checkpoint(config, settings, server)
         self._started = server.start_time  # read once, since the clock may be set later
         self._messagers: dict[int, Process] = {}  # by rank
         self.vocabulary = 0  # how many token ids the model has; 0 if its config does not say
 
     def _read_checkpoint(self) -> None:
-        identity = checkpoint.identity(self._config, self._settings)
+        identity = self._checkpoint.identity()
         self.vocabulary = _vocabulary(Path(self._settings.model_folder))
         self._cache = CacheStatus(
             incarnation=self._state.incarnation,
@@ -52,6 +52,12 @@ class FastDeployRun(EngineRun):
                 rdma_ports=self._settings.rdma_ports,
             ),
         )
+
+    def _checkpoint_stage(self) -> str:
+        return self._checkpoint.stage
+
+    def _confirm_checkpoint(self) -> None:
+        self._checkpoint.confirm()
 
     def _why_no_cache(self) -> str | None:
         port, ranks = self._settings.ports.engine_queue, self._settings.ranks

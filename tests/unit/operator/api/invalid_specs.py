@@ -15,6 +15,8 @@ _INVALID_FOR_FASTDEPLOY = [
     ({"prefill": {"args": ["--tensor-par=2"]}}, "spec.prefill.args"),
     ({"prefill": {"args": ["-tp", "2"]}}, "spec.prefill.args"),
     ({"prefill": {"args": ["--data-parallel-size", "2"]}}, "spec.prefill.args"),
+    ({"decode": {"args": ["--tokenizer", "/other"]}}, "spec.decode.args"),
+    ({"prefill": {"args": ["--chat-template=/a.jinja"]}}, "spec.prefill.args"),
     ({"prefill": {"args": ["--host=0.0.0.0"]}}, "spec.prefill.args"),
     ({"decode": {"args": ["--controller-port", "9000"]}}, "spec.decode.args"),
     *(
