@@ -100,6 +100,7 @@ class BuiltinPod:
         )
         model = launch.open_model()
         tokenizer = ModelTokenizer(model_folder, model.architecture.vocab_size)
+        tokenizer.prove()
         return launch, Served(tokenizer, model.max_length)
 
     async def _follow_owner(self, owner: Child[_FromOwner]) -> NoReturn:
