@@ -18,6 +18,7 @@ from tests.support.checkpoints import CHAT_TEMPLATE, write_checkpoint
 from tests.support.pods import HOST, MODEL, ModelPod, Router, VllmRouter, counted, events
 
 HELLO = [{"role": "user", "content": "hello"}]
+CHAT = {"messages": HELLO}
 LONGEST = 8192
 END = 257
 
@@ -127,6 +128,29 @@ def test_a_stop_string_is_never_sent(router):
     pieces = [event["choices"][0]["text"] for event in events(router.post(**body, stream=True))]
     assert "".join(pieces) == text[:start]
 
+    for name in ("include_stop_str_in_output", "no_stop_trim"):
+        assert router.complete(**body, **{name: True})["text"] == text[:start] + stop
+
+
+def test_a_stop_string_may_spell_a_special_token(router):
+    eager = {"logit_bias": {"256": 100}, "stop": "<|im_start|>"}
+    for skip in (True, False):
+        ended = router.complete("hello", skip_special_tokens=skip, **eager)
+        assert (ended["token_ids"], ended["text"], ended["finish_reason"]) == ([256], "", "stop")
+
+
+@pytest.mark.parametrize("temperature", [0, 50])
+def test_only_allowed_tokens_are_picked(router, temperature):
+    allowed = {"allowed_token_ids": [64, 65, 66], "logit_bias": {"67": 100}}
+    tokens = router.complete("hello", temperature=temperature, **allowed)["token_ids"]
+    assert len(tokens) == 24 and {*tokens} <= {64, 65, 66}
+
+
+def test_usage_may_come_with_every_chunk(router):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = chat(router, stream=True, stream_options=options)
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [*range(1, 21), 20]
+
 
 def test_the_end_token_obeys_min_tokens_and_ignore_eos(router):
     eager = {"logit_bias": {str(END): 100}, "max_tokens": 8}
@@ -184,6 +208,29 @@ def test_logprobs_come_in_both_shapes(router):
     assert legacy["top_logprobs"] == [dict([pair]) for pair in pairs]
 
 
+def test_text_offsets_count_the_characters_of_the_text(router):
+    body = {"prompt": "🦊" * 5, "temperature": 0, "max_tokens": 100, "logprobs": 20}
+    whole = router.complete(**body)
+    text, logprobs = whole["text"], whole["logprobs"]
+    spelled = b""
+    for token, offset in zip(logprobs["tokens"], logprobs["text_offset"], strict=True):
+        partial = token.startswith("bytes:")
+        spelled += bytes.fromhex(token[6:].replace("\\x", "")) if partial else token.encode()
+        assert offset == len(spelled.decode(errors="replace")) - 1
+    assert spelled.decode(errors="replace") == text and len(text) < 100
+    assert {len(alternatives) for alternatives in logprobs["top_logprobs"]} == {20}
+
+    chunks = [event["choices"][0]["logprobs"] for event in events(router.post(**body, stream=True))]
+    assert [at for chunk in chunks for at in chunk["text_offset"]] == logprobs["text_offset"]
+
+
+def test_a_completions_top_logprobs_hold_the_chosen_token(router):
+    forced = {"logit_bias": {"256": 100}, "max_tokens": 1, "return_tokens_as_token_ids": True}
+    logprobs = router.complete("hello", logprobs=2, **forced)["logprobs"]
+    (top,) = logprobs["top_logprobs"]
+    assert len(top) == 3 and [top["token_id:256"]] == logprobs["token_logprobs"]
+
+
 def test_prefixes_are_shared_only_within_one_cache_salt(pods, router):
     prompt = [200 + index % 7 for index in range(65)]
 
@@ -237,6 +284,9 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"messages": IMAGE}, "messages", "image_url"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "JSON schema"),
         ({"prompt_logprobs": 0}, "prompt_logprobs", "does not support prompt logprobs"),
+        ({"regex": "a+"}, "regex", "does not support structured outputs"),
+        ({"prompt": "a", "json_schema": "{}"}, "json_schema", "JSON schema"),
+        ({"temprature": 0}, "temprature", "did you mean temperature?"),
         ({"temperature": -1}, "temperature", ">= 0"),
         ({"max_tokens": "many"}, "max_tokens", "Expected `int"),
         ({"messages": None}, "messages", "missing"),
@@ -256,7 +306,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
 @pytest.mark.parametrize("stream", [False, True])
 def test_bad_input_gets_a_400_that_names_it(router, body, param, words, stream):
     path = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
-    response = router.post(path, **{"messages": HELLO, "stream": stream} | body)
+    response = router.post(path, stream=stream, **({} if "prompt" in body else CHAT) | body)
     error = response.json()["error"]
     assert (response.status_code, error["type"]) == (400, "invalid_request_error")
     assert error["param"] == param and words in error["message"]
@@ -270,6 +320,43 @@ def test_other_errors_have_openais_shape(router):
         response = requests.post(f"{router.url}/v1/completions", data, timeout=60)
         assert response.status_code == 400 and "JSON object" in response.json()["error"]["message"]
     assert "error" in router.post("/v1/embeddings").json()
+
+
+@pytest.mark.parametrize(
+    ("data", "param", "words"),
+    [
+        (
+            rb'{"messages": [{"content": "hi \ud83d"}]}',
+            "messages",
+            r"messages[0].content has, at index 3, the unpaired surrogate \ud83d",
+        ),
+        (rb'{"stop": ["\ud83e\udd8a", "\udd8a b"]}', "stop", r"stop[1] has, at index 0, the"),
+        (rb'{"user": "\ud83d\u0041"}', "user", r"surrogate \ud83d"),
+        (b'{"prompt": "\xed\xa0\xbd"}', "prompt", r"surrogate \ud83d"),
+        (rb'{"logit_bias": {"\ud83d": 1}}', "logit_bias", "a key that has the unpaired surrogate"),
+        (rb'{"\ud83d": 1}', None, "the body has a key that has the unpaired surrogate"),
+        (b'{"temperature": NaN}', "temperature", "temperature is NaN"),
+        (b'{"logit_bias": {"5": -Infinity}}', "logit_bias", "logit_bias.5 is NaN, infinite"),
+        (b'{"top_p": 1e999}', "top_p", "too large"),
+        (b'{"prompt": "caf\xe9"}', None, "byte 15 is not UTF-8"),
+        ('{"prompt": "a"}'.encode("utf-16"), None, "byte 0 is not UTF-8"),
+        (b'{"prompt": "a\nb"}', None, "control character at: line 1 column 14"),
+        (b"{'prompt': 'a'}", None, "double quotes"),
+        (b"", None, "empty"),
+    ],
+)
+def test_a_body_that_does_not_parse_gets_the_true_cause(pods, data, param, words):
+    for server in (pods.router, pods.decode):
+        response = requests.post(f"{server.url}/v1/chat/completions", data, timeout=60)
+        error = response.json()["error"]
+        assert (response.status_code, error["param"]) == (400, param)
+        assert words in error["message"]
+
+
+def test_a_body_may_start_with_a_byte_order_mark(router):
+    data = json.dumps({"prompt": "é", "temperature": 0, "max_tokens": 24}).encode("utf-8-sig")
+    answer = requests.post(f"{router.url}/v1/completions", data, timeout=60).json()
+    assert answer["choices"][0]["text"] == router.complete("é")["text"]
 
 
 def test_a_clients_own_transfer_params_are_dropped(pods, router):

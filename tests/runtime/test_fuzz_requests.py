@@ -22,8 +22,12 @@ VALUES = st.recursive(
 # No generated key names a host, so these requests cannot make a pod connect anywhere.
 FIELDS = sorted({*ChatRequest.__struct_fields__, *CompletionRequest.__struct_fields__})
 FIELDS += ["model", "tools", "response_format", "kv_transfer_params", "pdserve_resume"]
-GOOD = {"prompt": "hello", "messages": [{"role": "user", "content": "hello"}], "max_tokens": 3}
-PATHS = st.sampled_from(["/v1/completions", "/v1/chat/completions"])
+PROMPTS = {
+    "/v1/completions": {"prompt": "hello"},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "hello"}]},
+}
+GOOD = {path: prompt | {"max_tokens": 3} for path, prompt in PROMPTS.items()}
+PATHS = st.sampled_from(list(GOOD))
 
 
 @pytest.fixture(scope="module")
@@ -58,17 +62,17 @@ def check(doors, path, data):
 @settings(max_examples=400)
 @given(path=PATHS, fields=st.dictionaries(st.sampled_from(FIELDS), SCALARS | VALUES, max_size=3))
 def test_any_value_in_any_field(doors, path, fields):
-    check(doors, path, json.dumps(GOOD | fields))
+    check(doors, path, json.dumps(GOOD[path] | fields))
 
 
 @given(path=PATHS, messages=st.lists(st.dictionaries(KEYS, VALUES, max_size=3) | VALUES))
 def test_any_messages(doors, path, messages):
-    check(doors, path, json.dumps(GOOD | {"messages": messages, "prompt": messages}))
+    check(doors, path, json.dumps(GOOD[path] | dict.fromkeys(PROMPTS[path], messages)))
 
 
 @given(path=PATHS, at=st.integers(0, 90), cut=st.integers(0, 90), junk=st.binary(max_size=8))
 def test_any_damage_to_a_body(doors, path, at, cut, junk):
-    data = json.dumps(GOOD).encode()
+    data = json.dumps(GOOD[path]).encode()
     check(doors, path, data[:at] + junk + data[at + cut :])
 
 

@@ -117,7 +117,7 @@ def test_choices_that_had_finished_stay_finished(pods):
 @pytest.mark.parametrize(
     ("letters", "body", "finish"),
     [
-        ("Ã©", {"max_tokens": 14}, "length"),  # the two bytes of é
+        ("Ã©", {"max_tokens": 14, "logprobs": 1}, "length"),  # the two bytes of é
         ("ab", {"stop": "aba", "min_tokens": 8, "max_tokens": 100}, "stop"),
     ],
 )

@@ -1,6 +1,7 @@
 """Reads request bodies within limits, so that no client decides how much memory or time we use."""
 
 import asyncio
+import codecs
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Annotated, Any
@@ -11,6 +12,7 @@ from aiohttp.typedefs import Handler, Middleware
 from msgspec import Meta
 
 from pdserve_runtime.process.host import container_memory_limit
+from pdserve_runtime.web.bad_json import explain_bad_json
 from pdserve_runtime.web.errors import HttpError, overloaded
 
 Json = dict[str, Any]
@@ -38,10 +40,16 @@ def raw_body(request: web.Request) -> bytearray:
 
 
 def json_body(request: web.Request) -> Json:
+    return parse_json(raw_body(request))
+
+
+def parse_json(body: bytes | bytearray) -> Json:
+    if body.startswith(codecs.BOM_UTF8):  # as Windows tools save a file
+        body = body[len(codecs.BOM_UTF8) :]
     try:
-        return msgspec.json.decode(raw_body(request), type=Json)
+        return msgspec.json.decode(body, type=Json)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise HttpError(400, f"the body must be a JSON object: {error}") from error
+        raise explain_bad_json(body, error) from error
 
 
 def read_bodies(budget: int, seconds: float) -> Middleware:

@@ -26,6 +26,17 @@ class Sampling(msgspec.Struct, frozen=True):
     repetition_penalty: float = 1
     logit_bias: dict[int, float] = {}
     logprobs: int | None = None  # how many alternatives to report
+    allowed_tokens: tuple[int, ...] = ()  # empty: every token
+    banned_tokens: tuple[int, ...] = ()
+    banned_first_tokens: tuple[int, ...] = ()
+
+    def banned_at(self, generated: int) -> list[int]:
+        """The tokens that may not follow `generated` tokens of the answer."""
+        return [
+            *self.banned_tokens,
+            *(() if generated else self.banned_first_tokens),
+            *(self.stop_tokens if generated < self.min_tokens else ()),
+        ]
 
 
 class Submit(TaggedMessage, frozen=True):

@@ -37,8 +37,12 @@ def _penalised(logits: Logits, tokens: list[int], prompt_length: int, rules: Sam
     if (rules.presence_penalty or rules.frequency_penalty) and len(tokens) > prompt_length:
         said, times = np.unique(tokens[prompt_length:], return_counts=True)
         scores[said] -= rules.presence_penalty + rules.frequency_penalty * times
-    if len(tokens) - prompt_length < rules.min_tokens:
-        scores[list(rules.stop_tokens)] = -np.inf
+    if banned := rules.banned_at(len(tokens) - prompt_length):
+        scores[banned] = -np.inf
+    if rules.allowed_tokens:
+        others = np.ones(len(scores), bool)
+        others[list(rules.allowed_tokens)] = False
+        scores[others] = -np.inf
     return scores
 
 

@@ -12,9 +12,14 @@ from aiohttp import web
 from pdserve_runtime.builtin.server.choices import run_choices
 from pdserve_runtime.builtin.server.engine_link import EngineLink
 from pdserve_runtime.builtin.server.handoff import read_handoff
-from pdserve_runtime.builtin.server.job import AnyRequest, Job, Served, make_job, resume_job
+from pdserve_runtime.builtin.server.job import Job, Served, make_job, resume_job
 from pdserve_runtime.builtin.server.limits import Admission, Backlog
-from pdserve_runtime.builtin.server.requests import ChatRequest, CompletionRequest, parse_request
+from pdserve_runtime.builtin.server.requests import (
+    AnyRequest,
+    ChatRequest,
+    CompletionRequest,
+    parse_request,
+)
 from pdserve_runtime.builtin.server.responses import Answer
 from pdserve_runtime.builtin.server.streaming import stream
 from pdserve_runtime.builtin.server.timings import Timings
@@ -66,7 +71,8 @@ class Api:
         handoff = read_handoff(body)
 
         def prepare() -> Job:
-            job = make_job(parse_request(body, kind), handoff, served, self._name)
+            request = parse_request(body, kind, served.defaults.sampling)
+            job = make_job(request, handoff, served, self._name)
             begun = resume.read_resume(body)
             return resume_job(job, *begun, served) if begun else job
 

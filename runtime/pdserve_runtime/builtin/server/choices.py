@@ -3,38 +3,18 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from dataclasses import dataclass, field
-from time import monotonic
 
 import msgspec
 
-from pdserve_runtime.builtin.engine.messages import FinishReason, Token
 from pdserve_runtime.builtin.server.engine_link import EngineLink
 from pdserve_runtime.builtin.server.handoff import Handoff
 from pdserve_runtime.builtin.server.job import Job
-from pdserve_runtime.builtin.server.requests import ChatRequest
-from pdserve_runtime.builtin.server.text import TextStream
 from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
-from pdserve_runtime.cache.messages import Ticket
+from pdserve_runtime.builtin.server.writer import ChoiceWriter, Delta
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # so that choice 1 of one seed is not choice 0 of the next
-_DELTA_BYTES, _LOGPROB_BYTES = 500, 120  # the memory that each takes as Python objects
+_DELTA_BYTES = 500  # the memory that one takes as Python objects
 _REPLAYED_AT_ONCE = 256  # replaying more tokens without a pause would stall other streams
-
-
-@dataclass
-class Delta:
-    index: int
-    text: str = ""
-    tokens: list[Token] = field(default_factory=list)
-    finish: FinishReason | None = None
-    ticket: Ticket | None = None
-    time: float = field(default_factory=monotonic)  # when it was made, not when it was read
-
-    @property
-    def logprob_bytes(self) -> int:
-        logprobs = sum(1 + len(t.alternatives) for t in self.tokens if t.logprob is not None)
-        return _LOGPROB_BYTES * logprobs
 
 
 async def run_choices(
@@ -82,32 +62,17 @@ async def _one_choice(
     prompt, rules = job.prompts[index // job.request.n]
     seed = (rules.seed + index % job.request.n * _SEED_STRIDE) % (1 << 64)
     rules = msgspec.structs.replace(rules, seed=seed)
-    # A completion carries on the prompt's text, while a chat answer starts its own.
-    before = [] if isinstance(job.request, ChatRequest) else prompt
-    text = TextStream(
-        tokenizer.inner, before, job.stops, skip_special=job.request.skip_special_tokens
-    )
+    writer = ChoiceWriter(job, index, tokenizer)
     sent = job.sent[index].tokens
-    count = 0
-    # Replay what the client already has, to recover any text that was still held back.
     for count, earlier in enumerate(sent, 1):
-        text.add(earlier, may_stop=count > rules.min_tokens)
+        writer.replay(earlier)
         if count % _REPLAYED_AT_ONCE == 0:
             await asyncio.sleep(0)
     outputs = link.generate(prompt, job.salt, rules, handoff, tuple(sent))
     async with aclosing(outputs):
         async for output in outputs:
-            delta = Delta(index, ticket=output.ticket)
-            for token in output.tokens:
-                count += 1
-                delta.tokens.append(token)
-                if token.id not in rules.stop_tokens:
-                    delta.text += text.add(token.id, may_stop=count > rules.min_tokens)
-                if text.stopped:
-                    break
-            if output.finish:
-                delta.text += text.finish()
-            delta.finish = "stop" if text.stopped else output.finish
-            yield delta
+            delta = writer.write(output)
+            if delta.tokens or delta.finish:
+                yield delta
             if delta.finish:
                 return

@@ -1,31 +1,38 @@
 """A request in the engine's terms: token ids and sampling rules, checked against the model."""
 
-import secrets
 import time
 import uuid
-from dataclasses import dataclass, replace
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import msgspec
 
 from pdserve_runtime.builtin.engine.hashes import hash_salt
 from pdserve_runtime.builtin.engine.messages import Sampling
+from pdserve_runtime.builtin.server.conversation import template_messages, template_variables
+from pdserve_runtime.builtin.server.defaults import ModelDefaults
 from pdserve_runtime.builtin.server.handoff import Handoff
-from pdserve_runtime.builtin.server.requests import MAX_CHOICES, ChatRequest, CompletionRequest
+from pdserve_runtime.builtin.server.requests import MAX_CHOICES, AnyRequest, ChatRequest
+from pdserve_runtime.builtin.server.rules import sampling_rules, too_long
 from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
 from pdserve_runtime.checkpoint.hashing import digest
 from pdserve_runtime.web import resume
 from pdserve_runtime.web.errors import HttpError
 from pdserve_runtime.web.resume import Origin, Sent
 
-_COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
-
-AnyRequest = ChatRequest | CompletionRequest
-
 
 @dataclass(frozen=True)
 class Served:
     tokenizer: ModelTokenizer
     max_length: int
+    defaults: ModelDefaults = field(default_factory=ModelDefaults)
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        added = self.tokenizer.inner.get_added_tokens_decoder()
+        size = self.tokenizer.vocab_size
+        return {id_: token.content for id_, token in added.items() if token.special and id_ < size}
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Job:
     prompts: list[tuple[list[int], Sampling]]
     salt: bytes
     stops: list[str]
+    skipped_tokens: Container[int]  # those that add no text
     handoff: Handoff  # applies to the first prompt only
     origin: Origin
     sent: list[Sent]  # what earlier pods have sent of each choice
@@ -57,8 +65,23 @@ def make_job(request: AnyRequest, handoff: Handoff, served: Served, model: str) 
         raise HttpError(400, f"prompts times n must be at most {MAX_CHOICES}", param="n")
     _check_tokens("stop_token_ids", request.stop_token_ids, served)
     _check_tokens("logit_bias", list(request.logit_bias), served)
-    stops = [request.stop] if isinstance(request.stop, str) else request.stop
-    rules = [_sampling(request, prompt, served) for prompt in prompts]
+    _check_tokens("allowed_token_ids", request.allowed_token_ids or [], served)
+    stops = _stops(request, served.defaults)
+    skipped = served.special_tokens if request.skip_special_tokens else {}
+    stop_tokens = [
+        *(() if request.ignore_eos else served.tokenizer.end_tokens),
+        *request.stop_token_ids,
+        # A skipped token is never in the text, so a stop string that spells it would never match.
+        *(token for token, text in skipped.items() if text in stops),
+    ]
+    rules = []
+    for prompt in prompts:
+        if not prompt:
+            raise HttpError(400, "the prompt has no tokens", param=request.prompt_field)
+        _check_tokens(request.prompt_field, prompt, served)
+        rules.append(
+            sampling_rules(request, served.defaults, stop_tokens, len(prompt), served.max_length)
+        )
     origin = Origin(
         id=f"{'chatcmpl' if isinstance(request, ChatRequest) else 'cmpl'}-{uuid.uuid4().hex}",
         created=int(time.time()),
@@ -70,7 +93,8 @@ def make_job(request: AnyRequest, handoff: Handoff, served: Served, model: str) 
         request=request,
         prompts=list(zip(prompts, rules, strict=True)),
         salt=hash_salt(request.cache_salt),
-        stops=[stop for stop in stops if stop],
+        stops=stops,
+        skipped_tokens=skipped.keys(),
         handoff=handoff,
         origin=origin,
         sent=[Sent() for _ in range(len(prompts) * request.n)],
@@ -103,16 +127,16 @@ def _cannot_resume(reason: str) -> HttpError:
 
 
 def _tokenize(request: AnyRequest, served: Served) -> list[list[int]]:
-    def encode(field: str, text: str, *, special: bool) -> list[int]:
+    def encode(text: str) -> list[int]:
         if served.tokenizer.clearly_exceeds(text, served.max_length):
-            raise _too_long(field, served, "the prompt has more")
-        return served.tokenizer.encode(text, add_special_tokens=special)
+            raise too_long(request, served.max_length, "the prompt has more")
+        return served.tokenizer.encode(text, add_special_tokens=request.add_special_tokens)
 
     if isinstance(request, ChatRequest):
-        variables = {"add_generation_prompt": request.add_generation_prompt}
-        messages = [message.for_template() for message in request.messages]
-        text = served.tokenizer.render_chat(messages, request.chat_template_kwargs | variables)
-        return [encode("messages", text, special=False)]
+        template = served.tokenizer.template_source
+        messages = template_messages(request, template)
+        variables = template_variables(request, template)
+        return [encode(served.tokenizer.render_chat(messages, variables))]
 
     items = [request.prompt] if isinstance(request.prompt, str) else request.prompt
     ids = [item for item in items if isinstance(item, int)]
@@ -124,62 +148,19 @@ def _tokenize(request: AnyRequest, served: Served) -> list[list[int]]:
             f"prompt must be text, token ids, or a list of at most {MAX_CHOICES} of either",
             param="prompt",
         )
-    special = request.add_special_tokens
     return [
-        encode("prompt", item, special=special) if isinstance(item, str) else item
+        encode(item) if isinstance(item, str) else item
         for item in items
         if not isinstance(item, int)
     ]
 
 
-def _sampling(request: AnyRequest, prompt: list[int], served: Served) -> Sampling:
-    chat = isinstance(request, ChatRequest)
-    field = "messages" if chat else "prompt"
-    if not prompt:
-        raise HttpError(400, "the prompt has no tokens", param=field)
-    _check_tokens(field, prompt, served)
-    room = served.max_length - len(prompt)
-    asked = request.max_completion_tokens or request.max_tokens
-    if room < 1:
-        raise _too_long(field, served, f"the prompt has {len(prompt)}, so no answer fits")
-    if asked and room < asked:
-        raise _too_long(field, served, f"the prompt has {len(prompt)} and the answer needs {asked}")
-    max_tokens = asked or (
-        room if chat else min(room, max(_COMPLETION_MAX_TOKENS, request.min_tokens))
-    )
-    if request.min_tokens > max_tokens:
-        raise HttpError(400, f"min_tokens is above the {max_tokens} allowed", param="min_tokens")
-
-    if isinstance(request, ChatRequest):
-        logprobs = request.top_logprobs if request.logprobs else None
-    else:
-        logprobs = None if request.logprobs is False else int(request.logprobs)
-    end_tokens = () if request.ignore_eos else served.tokenizer.end_tokens
-    return Sampling(
-        max_tokens=max_tokens,
-        min_tokens=request.min_tokens,
-        stop_tokens=(*end_tokens, *request.stop_token_ids),
-        seed=secrets.randbits(64) if request.seed is None else request.seed % (1 << 64),
-        temperature=request.temperature,
-        top_p=request.top_p,
-        top_k=max(request.top_k, 0),
-        min_p=request.min_p,
-        presence_penalty=request.presence_penalty,
-        frequency_penalty=request.frequency_penalty,
-        repetition_penalty=request.repetition_penalty,
-        logit_bias=request.logit_bias,
-        logprobs=logprobs,
-    )
+def _stops(request: AnyRequest, defaults: ModelDefaults) -> list[str]:
+    given = defaults.stop_strings if request.stop is None else request.stop
+    return [stop for stop in ([given] if isinstance(given, str) else given) if stop]
 
 
-def _check_tokens(field: str, tokens: list[int], served: Served) -> None:
+def _check_tokens(name: str, tokens: list[int], served: Served) -> None:
     size = served.tokenizer.vocab_size
     if tokens and max(tokens) >= size:
-        raise HttpError(
-            400, f"token {max(tokens)} is outside the vocabulary of {size}", param=field
-        )
-
-
-def _too_long(field: str, served: Served, found: str) -> HttpError:
-    message = f"the maximum context length is {served.max_length} tokens, but {found}"
-    return HttpError(400, message, param=field, code="context_length_exceeded")
+        raise HttpError(400, f"token {max(tokens)} is outside the vocabulary of {size}", param=name)

@@ -1,16 +1,13 @@
 """The JSON of answers, whole or streamed."""
 
-import functools
 from collections import Counter
 
-import msgspec
-
-from pdserve_runtime.builtin.engine.messages import Token
 from pdserve_runtime.builtin.server import handoff
-from pdserve_runtime.builtin.server.choices import Delta
 from pdserve_runtime.builtin.server.job import Job
+from pdserve_runtime.builtin.server.logprobs import Logprobs
 from pdserve_runtime.builtin.server.requests import ChatRequest
 from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
+from pdserve_runtime.builtin.server.writer import Delta
 from pdserve_runtime.cache.messages import Ticket
 from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.handoff import TRANSFER_FIELD
@@ -22,15 +19,10 @@ class Answer:
         self._chat = isinstance(job.request, ChatRequest)
         self._head = {"id": job.origin.id, "created": job.origin.created, "model": job.origin.model}
         self._chunk_kind = "chat.completion.chunk" if self._chat else "text_completion"
-        self._generated: Counter[int] = Counter()
-        self._offsets: Counter[int] = Counter()
+        self._generated = Counter({index: len(sent.tokens) for index, sent in enumerate(job.sent)})
         self._collected: dict[int, Json] = {}
         self._ticket: Ticket | None = None
-        self._spell = functools.lru_cache(maxsize=4096)(tokenizer.token_bytes)
-        for index, sent in enumerate(job.sent):
-            self._generated[index] = len(sent.tokens)
-            if not self._chat and job.prompts[0][1].logprobs is not None:
-                self._offsets[index] = sum(len(self._text(token)) for token in sent.tokens)
+        self._logprobs = Logprobs(tokenizer, as_ids=job.request.return_tokens_as_token_ids)
 
     def collect(self, delta: Delta) -> None:
         """Adds a delta to the whole answer. Building it all at the end would stall streams."""
@@ -53,6 +45,8 @@ class Answer:
 
     def chunk(self, delta: Delta) -> Json:
         body = self._head | {"object": self._chunk_kind, "choices": [self._choice(delta, "delta")]}
+        if self._job.request.stream_options.continuous_usage_stats:
+            body["usage"] = self._usage()
         if delta.ticket:
             body[TRANSFER_FIELD] = handoff.transfer_params(delta.ticket)
         return body
@@ -68,7 +62,7 @@ class Answer:
         else:
             choice["text"] = delta.text
         self._generated[delta.index] += len(delta.tokens)
-        choice |= {"logprobs": self._logprobs(delta), "finish_reason": delta.finish}
+        choice |= {"logprobs": self._logprobs_of(delta), "finish_reason": delta.finish}
         if self._job.request.return_token_ids:
             choice["token_ids"] = [token.id for token in delta.tokens]
         return choice
@@ -81,40 +75,12 @@ class Answer:
             "total_tokens": prompt + generated,
         }
 
-    def _logprobs(self, delta: Delta) -> Json | None:
+    def _logprobs_of(self, delta: Delta) -> Json | None:
         if not delta.tokens or delta.tokens[0].logprob is None:
             return None
         if self._chat:
-            return {"content": [self._chat_logprob(token) for token in delta.tokens]}
-        texts = [self._text(token.id) for token in delta.tokens]
-        offsets = []
-        for text in texts:
-            offsets.append(self._offsets[delta.index])
-            self._offsets[delta.index] += len(text)
-        return {
-            "tokens": texts,
-            "token_logprobs": [token.logprob for token in delta.tokens],
-            "top_logprobs": [
-                # All partial characters have the same text, so the likeliest is written last.
-                {self._text(other): logprob for other, logprob in reversed(token.alternatives)}
-                for token in delta.tokens
-            ],
-            "text_offset": offsets,
-        }
-
-    def _chat_logprob(self, token: Token) -> msgspec.Raw:
-        def entry(token_id: int, logprob: float | None) -> Json:
-            spelling = list(self._spell(token_id))
-            return {"token": self._text(token_id), "logprob": logprob, "bytes": spelling}
-
-        alternatives = [entry(*other) for other in token.alternatives]
-        # Encode the entries at once, since as Python objects they take ten times the memory.
-        return msgspec.Raw(
-            msgspec.json.encode(entry(token.id, token.logprob) | {"top_logprobs": alternatives})
-        )
-
-    def _text(self, token_id: int) -> str:
-        return self._spell(token_id).decode(errors="replace")
+            return self._logprobs.for_chat(delta.tokens)
+        return self._logprobs.for_completion(delta.tokens, delta.offsets)
 
 
 def _append(choice: Json, later: Json) -> None:

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from pdserve_runtime.builtin.server.choices import Delta
 from pdserve_runtime.builtin.server.job import Job
 from pdserve_runtime.builtin.server.responses import Answer
+from pdserve_runtime.builtin.server.writer import Delta
 from pdserve_runtime.web import resume
 from pdserve_runtime.web.errors import HttpError
 from pdserve_runtime.web.sse import END_OF_STREAM, EVENT_STREAM_HEADERS, event

@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 from prometheus_client import CollectorRegistry, Histogram
 
-from pdserve_runtime.builtin.server.choices import Delta
+from pdserve_runtime.builtin.server.writer import Delta
 from pdserve_runtime.web.metrics import BUCKETS
 
 
