@@ -21,6 +21,16 @@ def test_weights_that_give_no_numbers(tmp_path, keep, value, words):
     assert cause.startswith(f"InvalidCheckpoint: {tmp_path}") and words in cause
 
 
+@pytest.mark.parametrize(
+    ("vocab_size", "template", "words"),
+    [(258, "{{ no.such }}", "'no' is undefined"), (200, "Hi", "vocab_size is 200")],
+)
+def test_a_tokenizer_that_gives_no_prompt(tmp_path, keep, vocab_size, template, words):
+    (write_checkpoint(tmp_path, vocab_size=vocab_size) / "chat_template.jinja").write_text(template)
+    cause = keep(ModelPod(tmp_path)).fatal_cause()
+    assert cause.startswith(f"InvalidCheckpoint: {tmp_path}") and words in cause
+
+
 def test_a_template_whose_blob_is_gone_from_the_hub_cache(tmp_path, keep):
     cached, commit = tmp_path / "models--team--tiny", "a" * 40
     folder = write_checkpoint(cached / "snapshots" / commit)

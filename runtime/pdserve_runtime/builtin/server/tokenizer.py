@@ -43,7 +43,7 @@ class ModelTokenizer:
         """Raises the reason for which ordinary requests would fail, if there is one."""
         path = self._folder / "tokenizer.json"
         # An added token, such as padding, may lie outside, since ordinary text never gives it.
-        self._check_fit(path, [*self.inner.get_vocab(with_added_tokens=False).values()])
+        self._check_fit(path, [self.inner.get_vocab_size(with_added_tokens=False) - 1])
         self._try_prompt(path, _QUESTION["content"], add_special_tokens=True)
         if self.chat_template is None:
             return
