@@ -14,6 +14,7 @@ from paddle import Tensor, _C_ops
 from pdserve_runtime.builtin.engine.linear import Linear
 from pdserve_runtime.builtin.engine.tensors import cast, to_device
 from pdserve_runtime.checkpoint.files import invalid, opened
+from pdserve_runtime.checkpoint.hashing import new_hash
 from pdserve_runtime.checkpoint.model import WEIGHT_DTYPES, Model
 from pdserve_runtime.checkpoint.tensors import StoredTensor
 from pdserve_runtime.process.progress import REPORT_SECONDS, OnProgress
@@ -34,6 +35,7 @@ class StoredWeights(Mapping[str, Tensor]):
         self._report, self._report_due = report, 0.0
         self._unread = {name: stored.nbytes for name, stored in model.weights.items()}
         self._total = sum(self._unread.values())
+        self.hashes: dict[str, bytes] = {}  # of what was read, whatever the files hold later
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._stored)
@@ -46,7 +48,7 @@ class StoredWeights(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         stored = self._stored[name]
-        data = _read_finite(name, stored)
+        data, self.hashes[name] = _read_finite(name, stored)
         if self._unread.pop(name, 0) and self._report and time.monotonic() >= self._report_due:
             self._report_due = time.monotonic() + REPORT_SECONDS
             self._report(f"{1 - sum(self._unread.values()) / self._total:.0%}")
@@ -54,23 +56,24 @@ class StoredWeights(Mapping[str, Tensor]):
         return cast(values.reshape(stored.shape), self._dtype)
 
 
-def _read_finite(name: str, stored: StoredTensor) -> NDArray[np.uint8]:
+def _read_finite(name: str, stored: StoredTensor) -> tuple[NDArray[np.uint8], bytes]:
     """Checks every value, since a warm-up touches only a few rows of the embedding."""
     width, infinity = _INFINITY[stored.dtype]
     sign = 1 << (8 * width - 1)
-    data = np.empty(stored.nbytes, np.uint8)
+    data, state = np.empty(stored.nbytes, np.uint8), new_hash()
     with opened(stored.file) as file:
         file.seek(stored.offset)
         for start in range(0, stored.nbytes, _READ_BYTES):
             part = data[start : start + _READ_BYTES]
             if file.readinto(part.data) < len(part):
                 raise invalid(stored.file, f"it ends inside {name}")
+            state.update(part.data)
             # The largest signed integer is the largest positive value, and the largest unsigned
             # one is the most negative. numpy finds those far faster than it tests 16-bit floats.
             highest, lowest = (int(part.view(f"{kind}{width}").max()) for kind in "iu")
             if highest >= infinity or lowest >= sign | infinity:
                 raise invalid(stored.file, f"{name} holds NaN or infinity")
-    return data
+    return data, state.digest()
 
 
 def load_linear(weights: Weights, name: str) -> Linear:

@@ -48,6 +48,7 @@ class Network:
         self._model = shape = model.architecture
         self._dtype = dtype
         weights = StoredWeights(model, dtype, report)
+        self.weight_hashes = weights.hashes
         # The largest tensors go first, while there is most room for their temporary copies.
         self._embedding = load_linear(weights, "model.embed_tokens")
         self.head = (

@@ -14,12 +14,11 @@ from pdserve_runtime.builtin.engine.scheduler import Limits
 from pdserve_runtime.builtin.engine.sequence import Chunk, Sequence
 from pdserve_runtime.builtin.launch import Launch, Stage
 from pdserve_runtime.cache.attach import attach
-from pdserve_runtime.cache.fingerprint import fingerprint, identity
-from pdserve_runtime.cache.layout import COMPUTE_DTYPE, blocks_for, plan_layout
-from pdserve_runtime.cache.messages import Manifest
+from pdserve_runtime.cache.fingerprint import check_loaded
+from pdserve_runtime.cache.layout import COMPUTE_DTYPE, blocks_for
 from pdserve_runtime.checkpoint.files import invalid
 from pdserve_runtime.checkpoint.model import Model
-from pdserve_runtime.contract import Device, PodConfig
+from pdserve_runtime.contract import Device
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.process.channel import Channel
 from pdserve_runtime.process.progress import OnProgress
@@ -36,7 +35,7 @@ def serve(launch: Launch, sock: socket.socket) -> None:
 
     supervisor.send(Stage("waiting for the cache"))
     cache = attach(launch.attach_socket, config.startup_timeout_seconds, allocates=True)
-    _check_identity(cache.manifest, model, config)
+    check_loaded(cache.manifest, model, config, network.weight_hashes)
     network.use_cache(cache.arena, cache.manifest.layout)
 
     supervisor.send(Stage("running its largest step"))
@@ -63,17 +62,6 @@ def load_network(model: Model, device: Device, report: OnProgress | None = None)
     paddle.set_device(device)
     paddle.set_grad_enabled(False)
     return Network(model, getattr(paddle, COMPUTE_DTYPE[device]), report)
-
-
-def _check_identity(manifest: Manifest, model: Model, config: PodConfig) -> None:
-    layout = plan_layout(model, config.cache, config.device, manifest.layout.blocks)
-    expected = fingerprint(identity(model, layout, config.device, config.transfer_backend))
-    if (manifest.layout, manifest.fingerprint) != (layout, expected):
-        raise FatalError(
-            "CacheMismatch",
-            f"the cache has fingerprint {manifest.fingerprint} and {len(manifest.layout.tensors)} "
-            f"tensors, but this engine's model has {expected} and {len(layout.tensors)}",
-        )
 
 
 def _run_largest_step(runner: Runner, limits: Limits, max_length: int) -> None:
