@@ -36,7 +36,7 @@ def invalid(path: Path, problem: object) -> FatalError:
 
 
 def unsupported(path: Path, key: str, value: object) -> FatalError:
-    message = f"{path} sets {key} to {value}, which the builtin engine lacks"
+    message = f"{path} sets {key} to {value}, which is not supported"
     return FatalError("UnsupportedModel", message)
 
 

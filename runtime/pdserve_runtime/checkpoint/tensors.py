@@ -64,8 +64,8 @@ def _weight_files(folder: Path) -> list[Path]:
     if is_present(adapter := folder / "adapter_config.json"):
         raise FatalError(
             "UnsupportedModel",
-            f"{adapter}: the builtin engine applies no adapter; "
-            "merge it into the weights, and remove this file",
+            f"{adapter}: adapters are not applied; "
+            "merge this one into the weights, and remove this file",
         )
     if is_present(folder / WHOLE_FILE):
         return [folder / WHOLE_FILE]

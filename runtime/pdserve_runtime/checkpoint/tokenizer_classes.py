@@ -113,7 +113,7 @@ def choose_class(folder: Path, settings: Settings, *, byte_level: bool) -> Token
     if name not in _CLASSES:
         raise FatalError(
             "UnsupportedModel",
-            f"{folder}: the builtin engine lacks the tokenizer class {named}; if tokenizer.json "
+            f"{folder}: the tokenizer class {named} is not supported; if tokenizer.json "
             "says all, set tokenizer_class in tokenizer_config.json to PreTrainedTokenizerFast",
         )
     return _CLASSES[name]
