@@ -12,8 +12,10 @@ import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import msgpack
+from zmq.auth.thread import ThreadAuthenticator
 
 from pdserve_runtime.builtin.transfer import wire
+from pdserve_runtime.builtin.transfer.peer import connect
 from pdserve_runtime.cache.messages import Hello, PullEnded, ReleaseLease, Ticket
 from pdserve_runtime.process.channel import frame
 from tests.support.children import DIGEST, Consumer, same_bytes
@@ -52,7 +54,11 @@ def context():
     context = zmq.Context()
     context.rcvtimeo = 60_000
     context.linger = 0  # or a closed socket's undelivered message would block `destroy` for ever
+    anyone = ThreadAuthenticator(context)  # a false peer lets every puller in
+    anyone.start()
+    anyone.configure_plain(passwords={"lease": "any"})
     yield context
+    anyone.stop()
     context.destroy(linger=0)
 
 
@@ -70,7 +76,7 @@ def test_a_peer_gets_only_the_blocks_of_its_lease(sides, context, data):
         damaged(opening) | damaged(ours | {"type": "Renew"}) | damaged(ours | {"type": "Close"})
     )
     with context.socket(zmq.DEALER) as peer:
-        peer.connect(wire.endpoint(ticket.host, ticket.port))
+        connect(peer, ticket)
         for request in data.draw(st.lists(reads | inside | others, min_size=1, max_size=8)):
             peer.send(request)
             header, *payload = peer.recv_multipart()
@@ -93,7 +99,7 @@ def test_a_peer_gets_only_the_blocks_of_its_lease(sides, context, data):
 def test_bytes_that_are_not_zmq_harm_nobody(sides, junk, greets):
     source, target = sides
     ticket = lease(source, LEASED)
-    greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01NULL" + bytes(48)
+    greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01PLAIN" + bytes(47)
     with socket.create_connection((HOST, ticket.port), 60) as sock:
         sock.sendall(greeting * greets + junk)
         assert pull(target, ticket, LEASED) is None
@@ -115,6 +121,7 @@ def test_a_false_peer_changes_no_block_outside_the_pull(sides, context, data):
         for reply, *rest in ([first], [pieces, payload], [wire.Agreed()])
     ]
     with context.socket(zmq.ROUTER) as peer:
+        peer.plain_server = True
         peer.bind(wire.endpoint(HOST, port := free_port()))
         target.start_pull(Ticket(HOST, port, "any", "any"), LEASED)
         waiting = zmq.Poller()

@@ -1,5 +1,7 @@
 """Pulls between two real cache owners, with the test as both engines, on each back end."""
 
+from contextlib import closing, suppress
+
 import msgspec
 import numpy as np
 import psutil
@@ -7,6 +9,7 @@ import pytest
 import zmq
 
 from pdserve_runtime.builtin.transfer import wire
+from pdserve_runtime.builtin.transfer.peer import Connection, connect
 from pdserve_runtime.cache.attach import attach
 from pdserve_runtime.cache.messages import (
     CancelPull,
@@ -192,12 +195,26 @@ def test_an_engine_that_names_a_block_outside_the_cache_is_cut_off(side, keep):
     keep(Consumer(source.owner.launch.attach_socket, allocates=True))
 
 
+@pytest.mark.parametrize("password", [None, b"a guess", b"\xff"])
+def test_a_stranger_cannot_send_to_the_transfer_port(side, keep, password):
+    source, target = side(), side()
+    ticket = lease(source, [1])
+    stranger = keep(closing(Connection(keep(zmq.Context()))))
+    if password:
+        stranger.socket.plain_username, stranger.socket.plain_password = b"lease", password
+    stranger.socket.connect(wire.endpoint(ticket.host, ticket.port))
+    with suppress(zmq.Again):
+        stranger.socket.send(msgspec.msgpack.encode(wire.Close(ticket.lease)), zmq.DONTWAIT)
+    wait_for(lambda: stranger.lost, "the stranger to be turned away")
+    assert pull(target, ticket, [1]) is None
+
+
 def test_a_peer_gets_nothing_outside_its_lease(side, keep):
     source, target = side(), side()
     ticket = lease(source, MANY)
     peer = keep(keep(zmq.Context()).socket(zmq.DEALER))
     peer.rcvtimeo = 60_000
-    peer.connect(wire.endpoint(ticket.host, ticket.port))
+    connect(peer, ticket)
     spans = [(0, 1, 0, 1501), (0, 5, 0, 1), (1, 1, 0, 1), (0, 1, -1, 1), (0, 4, 0, 1500)]
     requests = [msgspec.msgpack.encode(wire.Read(ticket.lease, wire.Span(*span))) for span in spans]
     for request in [*requests, b"", b"\xc1junk", msgspec.msgpack.encode({"type": "Open"})]:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from pdserve_runtime.cache.arena import Blocks
 
+NO_SUCH_LEASE = "the lease is unknown, used, expired or revoked"
+
 
 class RefusalError(Exception):
     """Refuses a peer's request. The message is sent to the peer."""
@@ -37,13 +39,16 @@ class Leases:
             self._leases[secret] = Lease(blocks, prompt_digest, expires, on_end)
         return secret
 
+    def is_open(self, secret: str) -> bool:
+        return secret in self._leases
+
     @contextmanager
     def use(self, secret: str) -> Iterator[Lease]:
         """Each use renews the lease, so a long transfer that makes progress keeps it."""
         with self._lock:
             lease = self._leases.get(secret)
             if lease is None:
-                raise RefusalError("the lease is unknown, used, expired or revoked")
+                raise RefusalError(NO_SUCH_LEASE)
             yield lease
             lease.expires = time.monotonic() + self._seconds
 

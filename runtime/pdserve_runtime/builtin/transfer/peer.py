@@ -7,14 +7,17 @@ from typing import TypeAlias, TypeVar
 
 import msgspec
 import zmq
+from zmq.utils.monitor import recv_monitor_message
 
 from pdserve_runtime.builtin.transfer import wire
+from pdserve_runtime.builtin.transfer.leases import NO_SUCH_LEASE
 from pdserve_runtime.cache.messages import Ticket
 
 Context: TypeAlias = "zmq.Context[zmq.Socket[bytes]]"
 Expected = TypeVar("Expected", bound=wire.PeerReply)
 
 _TICK_MS = 50
+_TURNED_AWAY = zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _QUEUED_REPLIES = 16
 _decoder = msgspec.msgpack.Decoder(wire.PeerReply)
 
@@ -27,12 +30,18 @@ class Connection:
     def __init__(self, context: Context) -> None:
         self.socket = context.socket(zmq.DEALER)
         # zmq hides a dead peer by reconnecting, so watch the socket's events for that.
-        lost = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+        lost = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | _TURNED_AWAY
         self._lost = self.socket.get_monitor_socket(lost, f"inproc://{uuid.uuid4()}")
 
     @property
     def lost(self) -> bool:
         return bool(self._lost.poll(0))
+
+    def loss(self) -> PullError:
+        """Says why the connection is `lost`."""
+        if self.lost and recv_monitor_message(self._lost)["event"] == _TURNED_AWAY:
+            return PullError(f"refused: {NO_SUCH_LEASE}")
+        return PullError("the connection was refused or lost")
 
     def close(self) -> None:
         self.socket.disable_monitor()
@@ -55,14 +64,16 @@ class Peer(Connection):
         self.socket.setsockopt(zmq.MAXMSGSIZE, largest)
         self.socket.setsockopt(zmq.RCVHWM, _QUEUED_REPLIES)
         self.socket.setsockopt(zmq.RCVTIMEO, _TICK_MS)
-        self.socket.setsockopt(zmq.SNDTIMEO, int(stall_seconds * 1000))
 
     @property
     def answered(self) -> bool:
         return bool(self.socket.poll(0))
 
     def send(self, request: wire.PeerRequest) -> None:
-        self.socket.send(msgspec.msgpack.encode(request))
+        try:
+            self.socket.send(msgspec.msgpack.encode(request), zmq.DONTWAIT)
+        except zmq.Again:  # few requests are ever queued, so the peer has turned us away
+            raise self.loss() from None
 
     def ask(self, request: wire.PeerRequest, expected: type[Expected]) -> Expected:
         self.send(request)
@@ -76,7 +87,7 @@ class Peer(Connection):
                 header, *frames = wire.receive_frames(self.socket)
             except zmq.Again:
                 if self.lost:
-                    raise PullError("the connection was refused or lost") from None
+                    raise self.loss() from None
                 if time.monotonic() > deadline:
                     raise PullError(f"no answer for {self._stall_seconds:g} s") from None
             else:
@@ -89,6 +100,8 @@ class Peer(Connection):
 
 def connect(socket: "zmq.Socket[bytes]", ticket: Ticket) -> None:
     socket.setsockopt(zmq.IPV6, ":" in ticket.host)
+    socket.setsockopt(zmq.PLAIN_USERNAME, b"lease")
+    socket.setsockopt_string(zmq.PLAIN_PASSWORD, ticket.lease)
     socket.connect(wire.endpoint(ticket.host, ticket.port))
 
 

@@ -5,12 +5,14 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import msgspec
 import zmq
 
 from pdserve_runtime.builtin.transfer import wire
 from pdserve_runtime.builtin.transfer.backend import Backend
+from pdserve_runtime.builtin.transfer.doorman import Doorman
 from pdserve_runtime.builtin.transfer.leases import Lease, Leases, RefusalError
 from pdserve_runtime.cache.arena import Blocks
 from pdserve_runtime.cache.messages import Ticket
@@ -29,13 +31,14 @@ class Source:
         self._incarnation, self._fingerprint = incarnation, fingerprint
         self._decoder = msgspec.msgpack.Decoder(wire.PeerRequest)
         self._stopping = threading.Event()
-        self._thread = ThreadPoolExecutor(1, "source")
+        self._threads = ThreadPoolExecutor(2, "source")
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.setsockopt(zmq.MAXMSGSIZE, wire.MAX_HEADER_BYTES)
         self._socket.setsockopt(zmq.SNDHWM, _QUEUED_REPLIES)
         self._socket.setsockopt(zmq.RCVTIMEO, int(_TICK_SECONDS * 1000))
         self._socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
+        self._doorman = Doorman(self._socket, leases)
         self._address = ("", 0)
 
     def bind(self, host: str, port: int, advertised_host: str) -> None:
@@ -56,8 +59,11 @@ class Source:
         return Ticket(*self._address, self._incarnation, secret)
 
     async def serve(self) -> None:
+        start = partial(asyncio.get_running_loop().run_in_executor, self._threads)
         try:
-            await asyncio.get_running_loop().run_in_executor(self._thread, self._answer_peers)
+            await asyncio.gather(
+                start(self._answer_peers), start(self._doorman.work_until, self._stopping)
+            )
         finally:
             self._stop()
 
@@ -67,7 +73,7 @@ class Source:
 
     def _stop(self) -> None:
         self._stopping.set()
-        self._thread.shutdown()
+        self._threads.shutdown()
 
     def _answer_peers(self) -> None:
         next_sweep = 0.0
