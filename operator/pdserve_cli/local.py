@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import secrets
 import signal
 import socket
 import sys
+import tempfile
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
@@ -15,7 +17,9 @@ from pdserve_operator.api import PDDeployment
 from pdserve_operator.api.names import MODEL_ROLES
 from pdserve_operator.api.quantity import to_bytes
 from pdserve_operator.render.config import pod_config, router_config
+from pdserve_runtime.checkpoint.commits import resolve_commits
 from pdserve_runtime.contract import (
+    COMMITS_ENV,
     CONFIG_ENV,
     CPU_REQUEST_ENV,
     POD_IP_ENV,
@@ -23,6 +27,7 @@ from pdserve_runtime.contract import (
     SUPERVISOR_COMMAND,
     StaticDiscovery,
 )
+from pdserve_runtime.errors import FatalError
 from pdserve_runtime.process.host import die_with_parent
 from pdserve_runtime.process.logs import FORMAT_ENV
 
@@ -45,13 +50,15 @@ class LocalError(Exception):
 
 def run(deployment: PDDeployment, port: int) -> None:
     try:
-        asyncio.run(_serve(_programs(deployment, port)))
+        with tempfile.NamedTemporaryFile("w", prefix="pdserve-pod-key-") as pod_key:
+            print(secrets.token_hex(32), file=pod_key, flush=True)
+            asyncio.run(_serve(_programs(deployment, port, pod_key.name)))
     except LocalError as error:
         typer.echo(error, err=True)
         raise typer.Exit(1) from None
 
 
-def _programs(deployment: PDDeployment, port: int) -> list[Program]:
+def _programs(deployment: PDDeployment, port: int, pod_key_file: str) -> list[Program]:
     """One program for each model pod, and the router's last."""
     spec = deployment.spec
     if not spec.abilities.embedded:
@@ -61,19 +68,21 @@ def _programs(deployment: PDDeployment, port: int) -> list[Program]:
     pods = [(role, index) for role in MODEL_ROLES for index in range(spec.role(role).replicas)]
     cores = max(1, len(os.sched_getaffinity(0)) // len(pods))
     gpus = _gpus(len(pods))
-    programs = []
+    shared = {"host": HOST, "admin_port": None, "pod_key_file": pod_key_file}
+    commits, programs = _commits(deployment), []
     for (role, index), pod_port in zip(pods, _free_ports(len(pods), port), strict=True):
         limit = spec.role(role).resources.limits.get("memory")
         config = pod_config(deployment, role).model_copy(
-            update={
-                "host": HOST,
+            update=shared
+            | {
                 "port": pod_port,
                 "transfer_port": 0,
-                "admin_port": None,
                 "memory_limit": None if limit is None else to_bytes(limit),
             }
         )
         env = {CONFIG_ENV: config.model_dump_json(), POD_IP_ENV: HOST, CPU_REQUEST_ENV: str(cores)}
+        env[COMMITS_ENV] = commits
+        env["UCX_NET_DEVICES"] = "lo"  # or NIXL would listen on every address of the machine
         if config.device == "gpu":
             env["CUDA_VISIBLE_DEVICES"] = gpus.pop(0)
         command = [*SUPERVISOR_COMMAND, *spec.role(role).args]
@@ -81,10 +90,18 @@ def _programs(deployment: PDDeployment, port: int) -> list[Program]:
 
     discovery = StaticDiscovery(addresses=[f"{HOST}:{program.port}" for program in programs])
     router = router_config(deployment).model_copy(
-        update={"host": HOST, "port": port, "admin_port": None, "discovery": discovery}
+        update=shared | {"port": port, "discovery": discovery, "api_key_file": None}
     )
     env = {CONFIG_ENV: router.model_dump_json()}
     return [*programs, Program("router", port, list(ROUTER_COMMAND), env)]
+
+
+def _commits(deployment: PDDeployment) -> str:
+    """Looks Hub branches up once for all pods, since a branch could move between two lookups."""
+    try:
+        return resolve_commits(pod_config(deployment, "decode")).model_dump_json()
+    except FatalError as error:
+        raise LocalError(str(error)) from error
 
 
 def _gpus(count: int) -> list[str]:

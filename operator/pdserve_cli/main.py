@@ -121,12 +121,15 @@ def local(
     name: Name = None,
 ) -> None:
     """Serve FILE on this machine, with the same processes and no cluster."""
+    from pdserve_cli.machine import missing_for_engine
     from pdserve_cli.manifest import load_deployment
     from pdserve_operator.render import children
 
     with _problems_of(file):
         deployment = load_deployment(file, name)
         children(deployment, _parse_defaults("{}"))  # raises for a spec that the operator refuses
+    if missing := missing_for_engine(gpu=deployment.spec.decode.device == "gpu"):
+        _fail(f"`pdserve local` needs {missing}")
 
     from pdserve_cli.local import run
 

@@ -25,6 +25,15 @@ def uid_of(obj: Object) -> str:
     return str(obj["metadata"]["uid"])
 
 
+def annotation_of(obj: Object, name: str) -> str:
+    return str(obj["metadata"].get("annotations", {}).get(name, ""))
+
+
+def reference_to(obj: Object) -> Object:
+    kind = {"apiVersion": obj["apiVersion"], "kind": obj["kind"]}
+    return kind | {"name": name_of(obj), "uid": uid_of(obj)}
+
+
 def is_terminating(obj: Object) -> bool:
     return "deletionTimestamp" in obj["metadata"]
 
@@ -60,9 +69,9 @@ def slim(obj: Object) -> Object:
     """Drops the parts of a pod that we never read, since every pod is held in memory."""
     if obj["kind"] != "Pod":
         return obj
-    metadata = {
-        k: v for k, v in obj["metadata"].items() if k not in ("managedFields", "annotations")
-    }
+    metadata = {k: v for k, v in obj["metadata"].items() if k != "managedFields"}
+    annotations = metadata.get("annotations", {}).items()
+    metadata["annotations"] = {k: v for k, v in annotations if k.startswith("pdserve.dev/")}
     spec = {field: obj["spec"].get(field, []) for field in ("readinessGates", "schedulingGates")}
     for field in ("containers", "initContainers"):
         spec[field] = [

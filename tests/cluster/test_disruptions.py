@@ -51,7 +51,8 @@ def lease(space, prefill):
 
 def call(space, pod, body):
     url = f"http://{pod['status']['podIP']}:8000/v1/completions"
-    answer = space.http.post(url, json=body | {"temperature": 0}, timeout=60)
+    body |= {"temperature": 0}
+    answer = space.http.post(url, json=body, headers=space.pod_key(), timeout=60)
     assert answer.ok, answer.text
     return answer.json()
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pdserve_operator.api.names import POD_KEYS_SECRET
 from pdserve_operator.objects import name_of
 from tests.cluster.cluster import OPERATOR
 from tests.cluster.workspace import NO_PODS, tiny_manifest
@@ -18,6 +19,8 @@ def query(selector):
 
 def selected(space, peer):
     """The names of the pods that a NetworkPolicy peer selects, as the API server matches them."""
+    if "ipBlock" in peer:  # hack/dev-values.yaml admits the node
+        return set()
     find, namespaces = space.cluster.find, [space.namespace]
     if "namespaceSelector" in peer:
         namespaces = map(
@@ -81,6 +84,8 @@ def test_what_the_operator_and_the_router_are_refused(space):
     both = [
         "get secrets",
         "get secret/any",
+        "create secret generic any",
+        "patch secret/any --patch={}",
         "get configmaps",
         "get nodes",
         "run any --image=localhost/none",
@@ -91,7 +96,12 @@ def test_what_the_operator_and_the_router_are_refused(space):
         "create rolebinding admin --clusterrole=admin --user=any",
         "create clusterrolebinding any --clusterrole=view --user=any",
     ]
-    router_only = ["get pods", "get pd", "get endpointslices --namespace=default"]
+    router_only = [
+        "get pods",
+        "get pd",
+        f"get secret/{POD_KEYS_SECRET}",
+        "get endpointslices --namespace=default",
+    ]
     for who, attempts in ((AS_OPERATOR, both), (as_router, both + router_only)):
         for attempt in attempts:
             result = space.kubectl(who, *attempt.split(), check=False)

@@ -1,5 +1,6 @@
 """A namespace at the `restricted` Pod Security level, with tiny checkpoints on a volume."""
 
+import base64
 import json
 import os
 import secrets
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import requests
 
+from pdserve_operator.api.names import POD_KEYS_SECRET
 from pdserve_operator.objects import condition_of, is_terminating, name_of, uid_of
 from pdserve_operator.readiness.gate import running_instance
 from tests.cluster.cluster import DEADLINE_SECONDS, direct_session, wait_for
@@ -136,6 +138,11 @@ class Workspace:
         answer = self.http.get(f"http://{pod['status']['podIP']}:8000/status", timeout=10)
         answer.raise_for_status()
         return answer.json()
+
+    def pod_key(self):
+        """The header with which this deployment's routers and the operator call its model pods."""
+        entry = self.get("secrets", POD_KEYS_SECRET)["data"][self.name]
+        return {"Authorization": f"Bearer {base64.b64decode(entry).decode()}"}
 
     def router_status(self, pod):
         return self.http.get(f"http://{pod['status']['podIP']}:8002/status", timeout=10).json()

@@ -15,6 +15,7 @@ import yaml
 
 from tests.support.hub_stand_in import Hub
 from tests.support.pods import HOST, Server, free_port
+from tests.support.ucx import listeners
 from tests.support.waiting import wait_for
 
 
@@ -42,8 +43,15 @@ def local(tmp_path, keep):
 )
 def test_it_serves_as_the_spec_says_and_stops_clean(local, tiny_model, prefills, transport, stop):
     spec = {"transfer": {"backend": transport}, "router": {"minHandoffChars": 0}}
-    server = local(tiny_model, prefill={"gpus": 0, "replicas": prefills}, **spec).wait_ready()
-    assert server.get("/v1/models").json()["data"][0]["id"] == "tiny"
+    # UCX gets its own defaults back, since the tests' settings would keep it on loopback.
+    env = {"UCX_TLS": "all", "UCX_NET_DEVICES": "all", "PDSERVE_API_KEY": "sesame"}
+    server = local(tiny_model, env=env, prefill={"gpus": 0, "replicas": prefills}, **spec)
+    assert server.wait_ready().post(prompt="hello").status_code == 401
+    direct = requests.post(f"{decode_url(server)}/v1/completions", json={"prompt": "a"}, timeout=60)
+    assert direct.status_code == 401
+    server.headers = {"Authorization": "Bearer sesame"}
+    models = requests.get(f"{server.url}/v1/models", headers=server.headers, timeout=60)
+    assert models.json()["data"][0]["id"] == "tiny"
     assert len(server.complete("hello", model="tiny")["token_ids"]) == 24
     status = decode_status(server)
     assert status["cache"]["transport"].startswith(transport)
@@ -51,14 +59,18 @@ def test_it_serves_as_the_spec_says_and_stops_clean(local, tiny_model, prefills,
 
     descendants = psutil.Process(server.process.pid).children(recursive=True)
     assert len(descendants) == 1 + 3 * (1 + prefills)
+    assert {address.ip for one in descendants for address in listeners(one.pid)} == {HOST}
     server.process.send_signal(stop)
     assert server.process.wait(60) == 0
     assert not any(process.is_running() for process in descendants)
 
 
+def decode_url(server):
+    return re.search(r"decode-0 is at (\S+)", server.log)[1]
+
+
 def decode_status(server):
-    decode = re.search(r"decode-0 is at (\S+)", server.log)[1]
-    return requests.get(f"{decode}/status", timeout=60).json()
+    return requests.get(f"{decode_url(server)}/status", timeout=60).json()
 
 
 def test_a_pod_that_fails_ends_it_with_the_cause(local, tmp_path):
@@ -83,6 +95,7 @@ def test_explain_needs_no_weights_and_local_then_shows_progress_and_agrees(
     server = local("org/tiny", env=env, **spec)
     wait_for(lambda: re.search(r"fetching the model: \d+ MB", server.log), "progress")
     wait_for(lambda: len(hub.downloaded) == len(hub.files), "every download to begin")
+    assert hub.lookups == ["main"]
 
     hub.downloaded.clear()
     command = [Path(sys.executable).with_name("pdserve"), "render", "--explain", "chat.yaml"]

@@ -84,6 +84,7 @@ class Server:
     def __init__(self, command, port, env=None):
         self.port = port
         self.url = f"http://{HOST}:{port}"
+        self.headers = {}  # sent with each `post`
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         env = os.environ | {FORMAT_ENV: "text"} | (env or {})
         self.process = forks.start(command, env, output=self._log)
@@ -123,7 +124,9 @@ class Server:
 
     def post(self, path="/v1/completions", **body):
         stream = bool(body.get("stream"))
-        return requests.post(self.url + path, json=body, stream=stream, timeout=240)
+        return requests.post(
+            self.url + path, json=body, headers=self.headers, stream=stream, timeout=240
+        )
 
     def connection(self, **body):
         """Sends a completion request, and returns its socket without reading from it."""

@@ -50,6 +50,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pd }} turns requests away; add replicas"
+      - alert: PDApiKeyRefused
+        expr: >-
+          max by (namespace, pd) (pdserve_router_refused_key_lines) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A line in the key Secret of {{ $labels.namespace }}/{{ $labels.pd }} admits nobody; the router's log names it"
       - alert: PDTransfersFailing
         expr: >-
           sum by (namespace, pd) (rate(pdserve_kv_transfer_failures_total[5m])) > 0

@@ -34,6 +34,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  # A pod that found another Hub commit than its revision's is replaced.
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
   # The operator sets readiness gates in the pods' status.
   - apiGroups: [""]
     resources: [pods/status]
@@ -41,6 +45,12 @@ rules:
   - apiGroups: [""]
     resources: [services, serviceaccounts]
     verbs: [get, list, watch, create, patch]
+  # The keys by which model pods know their callers. Some clusters ask for `delete` before an
+  # object's owners may change.
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [pdserve-pod-keys]
+    verbs: [get, create, patch, delete]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch]

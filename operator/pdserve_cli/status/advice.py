@@ -12,7 +12,9 @@ ADVICE = {
     "ScaledToZero": "Give decode and the router replicas, and with FastDeploy prefill too.",
     "NotObserved": "If this lasts, check that the operator runs, and that `watchNamespace` covers"
     " this namespace.",
-    "InvalidSpec": "Correct the field that is named. `pdserve render FILE` checks a file.",
+    "InvalidSpec": "Correct the field that is named. `pdserve render FILE` checks a file. Until"
+    " then the operator leaves what runs as it is. If the field is a later release's, upgrade"
+    " again, or remove it to run without it.",
     "ChildRejected": "The API server refuses what the spec renders to, usually because of"
     " `podTemplate`. `pdserve render FILE` finds typos in it.",
     "NameConflict": "Another object has a child's name. Remove it, or rename the PDDeployment.",
@@ -26,8 +28,7 @@ ADVICE = {
     " on a volume, or free the node.",
     "ImagePullFailed": "Check the image's name and the chart's `image.pullSecrets`. Model pods take"
     " a change to the chart only when `rollout.restartedAt` changes.",
-    "ContainerStartFailed": "Often a missing Secret or key, in `model.tokenSecret` or"
-    " `router.apiKeySecret`. Create it.",
+    "ContainerStartFailed": "Often a missing Secret or key, in `model.tokenSecret`. Create it.",
     "OOMKilled": "Raise the memory limit, or lower `cache.size` or `maxSequences`.",
     "ModelNotFound": "Check `model.name`, `model.revision` and the volume. A gated model needs"
     " `model.tokenSecret`.",
@@ -44,16 +45,17 @@ ADVICE = {
     " the image is the GPU one. A GPU pod never falls back to CPU.",
     "CudaError": "A CUDA call failed. Check the node with `nvidia-smi`.",
     "InvalidArgs": "Correct `args`. The message lists the flags.",
-    "InvalidApiKey": "Put at least one key into the Secret of `router.apiKeySecret`.",
-    "InvalidConfig": "Do not set PDSERVE_CONFIG in `podTemplate`, and use images of the operator's"
-    " version.",
+    "InvalidApiKey": "Create the Secret of `router.apiKeySecret`, or mend the line that is named."
+    " It needs at least one key.",
+    "InvalidConfig": "Leave our variables and volumes as they are in `podTemplate`, and use"
+    " images of the operator's version.",
     "PortInUse": "Another container of the pod, or of the node with `hostNetwork`, has the port."
     " Move it.",
     "StartupTimeout": "If the stage that is named is only slow, raise `startupTimeoutSeconds`. On"
     " CPU, lower `model.maxLength`.",
     "Unreachable": "Let the operator reach port 8000 of model pods.",
-    "FingerprintMismatch": "Two pods of one revision hold different weights or settings. Pin"
-    " `model.revision` or mend the volume, and change `rollout.restartedAt`.",
+    "FingerprintMismatch": "A pod has other weights, files or settings than its revision. Put"
+    " the old files back, or change `rollout.restartedAt` to roll the new ones out.",
     "TransferFailed": "Check what blocks port 8001, or with NIXL any port, between the pods.",
     "TransferStuck": "A NIXL read never ended, so the pod restarted. Check its peer and the"
     " network.",

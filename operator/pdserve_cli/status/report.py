@@ -57,6 +57,7 @@ class DeploymentReport(_Model):
     namespace: str
     name: str
     revision: str | None
+    commit: str | None
     ready: bool
     reason: str
     message: str
@@ -84,6 +85,7 @@ def deployment_report(deployment: Object, pods: list[PodReport]) -> DeploymentRe
         namespace=metadata["namespace"],
         name=metadata["name"],
         revision=status.get("revision"),
+        commit=status.get("commit"),
         ready=serves,
         reason=reason,
         message=message,

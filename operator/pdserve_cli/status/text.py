@@ -20,6 +20,8 @@ def _lines(deployment: DeploymentReport) -> Iterator[str]:
     state = "Ready" if deployment.ready else "Not ready"
     yield f"{deployment.namespace}/{deployment.name}: {state}, {deployment.reason}"
     yield deployment.message
+    if deployment.commit:
+        yield f"Hub commit {deployment.commit}"
     if pods := deployment.pods:
         yield ""
         yield columns([_HEADER + _HEADER_END, *(_row(pod, deployment.revision) for pod in pods)])

@@ -12,6 +12,7 @@ PLURAL = "pddeployments"
 SCALER_KIND = "PDScaler"
 SCALER_PLURAL = "pdscalers"
 
+MANAGED_BY = {"app.kubernetes.io/managed-by": "pdserve"}
 DEPLOYMENT_LABEL = f"{GROUP}/deployment"
 ROLE_LABEL = f"{GROUP}/role"
 REVISION_LABEL = f"{GROUP}/revision"
@@ -19,6 +20,11 @@ TEMPLATE_LABEL = f"{GROUP}/template"  # tells apart the ReplicaSets of one role 
 # Each ReplicaSet records its pod template as first rendered, and the chart's defaults at that time.
 TEMPLATE_ANNOTATION = f"{GROUP}/template"
 DEFAULTS_ANNOTATION = f"{GROUP}/defaults"
+# A model set records which bytes its revision serves, and gives its pods the Hub commits.
+PIN_ANNOTATION = f"{GROUP}/pin"
+COMMITS_ANNOTATION = f"{GROUP}/commits"
+# The one Secret of a namespace that the operator may touch. It has an entry for each deployment.
+POD_KEYS_SECRET = "pdserve-pod-keys"
 CACHE_READY_GATE = f"{GROUP}/cache-ready"
 TRANSFER_GATE = f"{GROUP}/transfer-verified"
 # A closed gate with one of these reasons reports no failure. Any other reason names one.

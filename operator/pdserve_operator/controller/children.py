@@ -2,6 +2,8 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pdserve_operator.controller.store import Store
 from pdserve_operator.fleet.diagnosis import Finding
@@ -14,6 +16,7 @@ from pdserve_operator.objects import (
     digest,
     is_terminating,
     name_of,
+    reference_to,
     uid_of,
     version_of,
 )
@@ -38,6 +41,17 @@ class Blocked(Exception):
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
         self.finding = Finding(reason, message)
+
+
+@contextmanager
+def refusals_block(title: str) -> Iterator[None]:
+    """Turns an error that no retry would mend into one that the status shows."""
+    try:
+        yield
+    except ApiError as error:
+        if error.code in _TRANSIENT_ERRORS:
+            raise
+        raise Blocked("ChildRejected", f"{title}: {error}") from error
 
 
 class Children:
@@ -74,6 +88,13 @@ class Children:
         self._store.put(replica_set | {"metadata": metadata, "spec": spec})
         self._done["Scaled"].append(f"{_title(replica_set)} to {replicas}")
 
+    async def annotate(self, pod: Object, name: str, value: str) -> None:
+        self._store.put(await self._kube.annotate_pod(pod, name, value))
+
+    async def evict(self, pod: Object, why: str) -> None:
+        await self._kube.evict(pod)
+        await record_event(self._kube, self._parent, "Evicted", f"{_title(pod)}: {why}")
+
     async def delete(self, child: Object) -> None:
         await self._kube.delete(child)
         self._store.remove(child, version_of(child))
@@ -97,12 +118,8 @@ class Children:
         last = self._applied.get(title)
         if live and (is_terminating(live) or last == (wanted, _content(live))):
             return live
-        try:
+        with refusals_block(title):
             result = await self._write(desired, live)
-        except ApiError as error:
-            if error.code in _TRANSIENT_ERRORS:
-                raise
-            raise Blocked("ChildRejected", f"{title}: {error}") from error
         self._store.put(result)
         self._applied[title] = wanted, _content(result)
         if live is None:
@@ -117,7 +134,7 @@ class Children:
         return result
 
     async def _write(self, desired: Object, live: Object | None) -> Object:
-        owner = _reference(self._parent) | {"controller": True, "blockOwnerDeletion": True}
+        owner = reference_to(self._parent) | {"controller": True, "blockOwnerDeletion": True}
         metadata = desired["metadata"] | {"ownerReferences": [owner]}
         if live:
             metadata["uid"] = uid_of(live)  # the apply then fails if the name has a new holder
@@ -128,11 +145,6 @@ class Children:
             # No object has this version, so the apply can create one but never take one over.
             metadata["resourceVersion"] = "1"
         return await self._kube.apply(desired | {"metadata": metadata})
-
-
-def _reference(obj: Object) -> Object:
-    kind = {"apiVersion": obj["apiVersion"], "kind": obj["kind"]}
-    return kind | {"name": name_of(obj), "uid": uid_of(obj)}
 
 
 def _title(obj: Object) -> str:
@@ -166,7 +178,7 @@ async def record_event(
         "apiVersion": "v1",
         "kind": "Event",
         "metadata": {"generateName": f"{name}-", "namespace": namespace},
-        "involvedObject": _reference(parent) | {"namespace": namespace},
+        "involvedObject": reference_to(parent) | {"namespace": namespace},
         "type": "Warning" if warning else "Normal",
         "reason": reason,
         "message": message,

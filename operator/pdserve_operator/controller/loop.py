@@ -9,6 +9,7 @@ from pdserve_operator.api import Defaults
 from pdserve_operator.api.names import DEPLOYMENT_LABEL, KIND
 from pdserve_operator.controller.children import Blocked
 from pdserve_operator.controller.metrics import Metrics
+from pdserve_operator.controller.pod_keys import PodKeys
 from pdserve_operator.controller.queue import WorkQueue
 from pdserve_operator.controller.reconcile import Reconciler
 from pdserve_operator.controller.store import Store, key_of
@@ -35,11 +36,12 @@ class Controller:
     ) -> None:
         self._kube, self._namespace, self._resync_seconds = kube, namespace, resync_seconds
         self._store = Store()
-        self._gates = GateKeeper(kube, pods)
-        self._reconciler = Reconciler(kube, self._store, self._gates, pods, defaults)
         self._queue = WorkQueue(
             self._reconcile, expected=(ApiError, Blocked), is_urgent=self._has_new_spec
         )
+        keys = PodKeys(kube, self._store)
+        self._gates = GateKeeper(kube, pods, keys.read, self._queue.add_soon)
+        self._reconciler = Reconciler(kube, self._store, self._gates, keys, pods, defaults)
         self.metrics = Metrics(self._store, lambda: self._queue.depth)
         # By kind, the highest resourceVersion that came from its watch, and from its last list.
         self._watched = dict.fromkeys(KINDS, 0)

@@ -1,6 +1,8 @@
 """One pass over one PDDeployment: read, render, plan, apply, report."""
 
 import asyncio
+from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import aiohttp
@@ -8,8 +10,15 @@ from pydantic import BaseModel, ValidationError
 
 from pdserve_operator import render
 from pdserve_operator.api import Defaults, PDDeployment, describe_errors
-from pdserve_operator.api.names import DEPLOYMENT_LABEL, KIND, MODEL_ROLES, SCALER_KIND
+from pdserve_operator.api.names import (
+    COMMITS_ANNOTATION,
+    DEPLOYMENT_LABEL,
+    KIND,
+    MODEL_ROLES,
+    SCALER_KIND,
+)
 from pdserve_operator.controller.children import Applied, Blocked, Children, record_event
+from pdserve_operator.controller.pod_keys import PodKeys
 from pdserve_operator.controller.store import Store
 from pdserve_operator.fleet.diagnosis import Finding
 from pdserve_operator.fleet.sets import PodSet, is_ready, pod_sets
@@ -17,6 +26,7 @@ from pdserve_operator.kube.client import Kube, timestamp
 from pdserve_operator.objects import (
     Key,
     Object,
+    annotation_of,
     condition_of,
     created_at,
     is_terminating,
@@ -30,6 +40,7 @@ from pdserve_operator.rollout.intent import Intent, Target, View, intent_of, res
 from pdserve_operator.rollout.steps import can_be_deleted, next_replicas
 from pdserve_operator.status.conditions import build_status
 from pdserve_operator.status.scalers import scaler_status
+from pdserve_runtime.contract import Commits
 
 
 def view_of(store: Store, key: Key) -> View | None:
@@ -47,11 +58,12 @@ class Reconciler:
         kube: Kube,
         store: Store,
         gates: GateKeeper,
+        pod_keys: PodKeys,
         pods: aiohttp.ClientSession,
         chart_defaults: Defaults,
     ) -> None:
         self._kube, self._store, self._gates, self._pods = kube, store, gates, pods
-        self._chart_defaults = chart_defaults
+        self._pod_keys, self._chart_defaults = pod_keys, chart_defaults
         self._applied: dict[Key, Applied] = {}
 
     @property
@@ -63,15 +75,16 @@ class Reconciler:
         """Returns False to ask for another pass: a router that learns of a pod causes no event."""
         view = view_of(self._store, key)
         # Gates come first, since running pods need them even if the spec is invalid.
-        self._gates.follow(key, [pod for s in view.sets for pod in s.active] if view else [])
+        told = self._gates.follow(key, view.sets if view else [])
         if view is None:
+            self._pod_keys.forget(key)
             self._applied.pop(key, None)
             await self._report_scalers(self._store.of(key, SCALER_KIND), None, Target())
             return True
         applied = self._applied.setdefault(key, {})
         now = datetime.now(UTC)
         try:
-            intent = intent_of(view, self._chart_defaults, now)
+            intent = intent_of(replace(view, learnt=told.pins), self._chart_defaults, now)
         except (ValidationError, render.TemplateError) as error:
             lines = (
                 describe_errors(error, PDDeployment)
@@ -91,6 +104,7 @@ class Reconciler:
         )
         children = Children(self._kube, self._store, view.parent, applied)
         try:
+            await self._pod_keys.ensure(view.parent)
             await _converge(children, intent, view.sets, replicas)
         except Blocked as blocked:
             await self._report(view, intent.target, blocker=blocked.finding)
@@ -101,6 +115,7 @@ class Reconciler:
         # is freeing its GPU.
         view = View(view.parent, view.scalers, (view_of(self._store, key) or view).sets)
         await self._report(view, intent.target, delay=next(iter(unrouted.values()), None))
+        await _hold_to_commits(children, view.sets, told.commits)
         return not unrouted
 
     async def _read_afresh(self, key: Key) -> None:
@@ -197,6 +212,20 @@ async def _converge(
     if created_at(routers) < created_at(account) and not is_terminating(routers):
         # The account was recreated, which voids the routers' tokens. The next pass makes new pods.
         await children.delete(routers)
+
+
+async def _hold_to_commits(
+    children: Children, sets: list[PodSet], reported: Mapping[str, Commits]
+) -> None:
+    """Deals with the pods that were made before their set knew its commits."""
+    for pod_set in sets:
+        given = annotation_of(pod_set.replica_set["spec"]["template"], COMMITS_ANNOTATION)
+        for pod in pod_set.active if given and pod_set.pin.commits else ():
+            if uid_of(pod) in reported and not annotation_of(pod, COMMITS_ANNOTATION):
+                if reported[uid_of(pod)] == pod_set.pin.commits:
+                    await children.annotate(pod, COMMITS_ANNOTATION, given)  # for its restarts
+                else:  # its replacement is given the commits
+                    await children.evict(pod, "the Hub branch had moved when it looked")
 
 
 def _with_replicas(replica_set: Object, replicas: int) -> Object:

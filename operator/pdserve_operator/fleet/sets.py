@@ -1,7 +1,7 @@
 """A deployment's live ReplicaSets and their pods, as the planner and the status see them."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -9,8 +9,10 @@ from functools import cached_property
 
 from pdserve_operator.api import names
 from pdserve_operator.api.names import PodRole
+from pdserve_operator.fleet.pins import Pin, first_known
 from pdserve_operator.objects import (
     Object,
+    annotation_of,
     condition_of,
     controller_uid,
     created_at,
@@ -64,7 +66,14 @@ class PodSet:
         return role
 
     def annotation(self, name: str) -> str:
-        return str(self.replica_set["metadata"].get("annotations", {}).get(name, ""))
+        return annotation_of(self.replica_set, name)
+
+    @cached_property
+    def pin(self) -> Pin:
+        """The recorded pin. One that is lost is learnt again from the pods that serve."""
+        with suppress(ValueError):
+            return Pin.model_validate_json(self.annotation(names.PIN_ANNOTATION))
+        return Pin()
 
     @cached_property
     def template(self) -> Object:
@@ -129,6 +138,12 @@ class PodSet:
         if self.create_failure is not None and late(self.replica_set, "ReplicaFailure"):
             count += max(0, self.replicas - len(self.active))
         return count
+
+
+def recorded_pins(sets: Sequence[PodSet]) -> dict[str, Pin]:
+    """The pin of each revision that has a set."""
+    revisions = {pod_set.revision for pod_set in sets if pod_set.role in names.MODEL_ROLES}
+    return {name: first_known(s.pin for s in sets if s.revision == name) for name in revisions}
 
 
 def usable_pods(

@@ -96,6 +96,20 @@ class Kube:
         patch = {"metadata": {"uid": uid_of(pod)}, "status": {"conditions": conditions}}
         return slim(await self._patch(pod, patch, "strategic-merge-patch+json", "status"))
 
+    async def annotate_pod(self, pod: Object, name: str, value: str) -> Object:
+        """Writes through the status, which takes metadata too and cannot change the pod's spec."""
+        patch = {"metadata": {"uid": uid_of(pod), "annotations": {name: value}}}
+        return slim(await self._patch(pod, patch, "merge-patch+json", "status"))
+
+    async def evict(self, pod: Object) -> None:
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": name_of(pod)},
+            "deleteOptions": {"preconditions": {"uid": uid_of(pod)}},
+        }
+        await self._request("post", _path_of(pod, "eviction"), eviction)
+
     async def delete(self, obj: Object) -> None:
         options = {"preconditions": {"uid": uid_of(obj)}, "propagationPolicy": "Background"}
         await self._request("delete", _path_of(obj), options)

@@ -8,6 +8,7 @@ import aiohttp
 from pydantic import BaseModel, ValidationError
 from yarl import URL
 
+from pdserve_operator.api.names import POD_KEYS_SECRET
 from pdserve_operator.objects import Object
 from pdserve_operator.readiness.gate import Unreachable
 from pdserve_runtime.contract import MAX_STATUS_WAIT_SECONDS, PodStatus
@@ -31,15 +32,19 @@ async def call(
     kind: type[Answer],
     *,
     post: str | None = None,
+    pod_key: str | None = None,
     takes: float = 0,
 ) -> Answer | Unreachable:
     """`takes` is how many seconds the pod may work on the request before it must answer."""
     timeout = aiohttp.ClientTimeout(total=takes + _ANSWER_SECONDS, connect=_ANSWER_SECONDS)
     method = "GET" if post is None else "POST"
+    headers = {"Authorization": f"Bearer {pod_key}"} if pod_key else {}
     try:
         async with session.request(
-            method, url, data=post, timeout=timeout, allow_redirects=False
+            method, url, data=post, headers=headers, timeout=timeout, allow_redirects=False
         ) as answer:
+            if answer.status == 401:
+                return Unreachable(f"it does not have the pod key of Secret {POD_KEYS_SECRET} yet")
             if answer.status != 200:
                 return Unreachable(f"it answered {answer.status}")
             body = b""

@@ -2,12 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 import aiohttp
 
 from pdserve_operator.api.names import TRANSFER_FAILED
 from pdserve_operator.fleet.diagnosis import Finding
+from pdserve_operator.kube.client import ApiError
 from pdserve_operator.readiness.calls import call, url_of
 from pdserve_operator.readiness.gate import Unreachable
 from pdserve_operator.readiness.transfer_gate import (
@@ -25,9 +27,13 @@ _RETRY_SECONDS = 3
 
 class Canaries:
     def __init__(
-        self, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup, changed: Callable[[], None]
+        self,
+        session: aiohttp.ClientSession,
+        tasks: asyncio.TaskGroup,
+        pod_key: Callable[[], Awaitable[str]],
+        changed: Callable[[], None],
     ) -> None:
-        self._session, self._tasks, self._changed = session, tasks, changed
+        self._session, self._tasks, self._pod_key, self._changed = session, tasks, pod_key, changed
         self.outcomes: dict[frozenset[CacheId], Finding | None] = {}
         self._retry_at: dict[frozenset[CacheId], float] = {}
         self._busy: set[CacheId] = set()
@@ -81,15 +87,17 @@ class Canaries:
 
     async def _move(self, prefill: FollowedPod, decode: FollowedPod) -> str | None:
         """Moves one canary, and returns the cause if that fails."""
+        try:
+            key = await self._pod_key()
+        except ApiError as error:
+            return f"the operator cannot read the pod key: {error}"
+        ask = partial(call, self._session, pod_key=key, takes=contract.CANARY_SECONDS)
         url = url_of(prefill.pod, contract.HTTP_PORT, contract.CANARY_OFFER_ROUTE)
-        offer = await call(self._session, url, CanaryOffer, post="", takes=contract.CANARY_SECONDS)
+        offer = await ask(url, CanaryOffer, post="")
         if isinstance(offer, Unreachable):
             return f"the operator cannot ask for the offer: {offer.cause}"
         url = url_of(decode.pod, contract.HTTP_PORT, contract.CANARY_PULL_ROUTE)
-        body = offer.model_dump_json()
-        result = await call(
-            self._session, url, CanaryResult, post=body, takes=contract.CANARY_SECONDS
-        )
+        result = await ask(url, CanaryResult, post=offer.model_dump_json())
         if isinstance(result, Unreachable):
             return f"the operator cannot ask for the pull: {result.cause}"
         if (offer.incarnation, result.incarnation) != (prefill.cache_id[1], decode.cache_id[1]):

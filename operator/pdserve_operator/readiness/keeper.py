@@ -2,19 +2,24 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import partial
+from typing import NamedTuple
 
 import aiohttp
 
 from pdserve_operator.api.names import CACHE_READY_GATE, TRANSFER_GATE
+from pdserve_operator.fleet.pins import Pin, first_known
+from pdserve_operator.fleet.sets import PodSet, recorded_pins
 from pdserve_operator.kube.client import ApiError, Kube, timestamp
 from pdserve_operator.objects import Key, Object, name_of, uid_of, version_of
 from pdserve_operator.readiness import gate
 from pdserve_operator.readiness.calls import reports
 from pdserve_operator.readiness.canary import Canaries
+from pdserve_operator.readiness.pinning import choose_pins, objection
 from pdserve_operator.readiness.transfer_gate import FollowedPod, wanted_transfer_gate
-from pdserve_runtime.contract import HTTP_PORT
+from pdserve_runtime.contract import HTTP_PORT, Commits
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +27,23 @@ _WRITE_RETRY_SECONDS = 1
 _WRITES_AT_ONCE = 8  # each write needs a connection to the API server
 
 
+class Told(NamedTuple):
+    """What a deployment's pods have told of their weights, for a reconcile to record."""
+
+    pins: dict[str, Pin]  # by revision
+    commits: dict[str, Commits]  # by the pod's uid
+
+
 class GateKeeper:
-    def __init__(self, kube: Kube, session: aiohttp.ClientSession) -> None:
-        self._kube = kube
-        self._session = session
+    def __init__(
+        self,
+        kube: Kube,
+        session: aiohttp.ClientSession,
+        pod_key: Callable[[Key], Awaitable[str]],
+        on_news: Callable[[Key], None],
+    ) -> None:
+        """`on_news` is called when a deployment's `told` has changed, which no watch reports."""
+        self._kube, self._session, self._pod_key, self._on_news = kube, session, pod_key, on_news
         self._tasks = asyncio.TaskGroup()
         self._writing = asyncio.Semaphore(_WRITES_AT_ONCE)
         self._groups: dict[Key, _Group] = {}
@@ -35,12 +53,20 @@ class GateKeeper:
         async with self._tasks:
             await asyncio.Future()
 
-    def follow(self, key: Key, pods: Iterable[Object]) -> None:
-        """Follow exactly these pods of one deployment. `run` must have started."""
-        group = self._groups.pop(key, None) or _Group(self._session, self._tasks, self._write)
-        group.follow(filter(gate.has_gate, pods))
-        if group.followers:
+    def follow(self, key: Key, sets: Sequence[PodSet]) -> Told:
+        """Follow exactly the pods of these sets of one deployment. `run` must have started."""
+        group = self._groups.pop(key, None) or _Group(
+            self._session,
+            self._tasks,
+            self._write,
+            partial(self._pod_key, key),
+            partial(self._on_news, key),
+        )
+        pods = [pod for pod_set in sets for pod in pod_set.active if gate.has_gate(pod)]
+        group.follow(pods, recorded_pins(sets))
+        if sets:
             self._groups[key] = group
+        return group.told
 
     async def _write(self, follower: "_Follower") -> None:
         """Writes until the pod's gates are as wanted. What is wanted may change meanwhile."""
@@ -63,12 +89,18 @@ class _Group:
         session: aiohttp.ClientSession,
         tasks: asyncio.TaskGroup,
         write: Callable[["_Follower"], Coroutine[None, None, None]],
+        pod_key: Callable[[], Awaitable[str]],
+        on_news: Callable[[], None],
     ) -> None:
-        self._session, self._tasks, self._write = session, tasks, write
-        self._canaries = Canaries(session, tasks, self._decide)
+        self._session, self._tasks, self._write, self._on_news = session, tasks, write, on_news
+        self._canaries = Canaries(session, tasks, pod_key, self._decide)
         self.followers: dict[str, _Follower] = {}
+        self.told = Told({}, {})
 
-    def follow(self, pods: Iterable[Object]) -> None:
+    def follow(self, pods: Iterable[Object], recorded: Mapping[str, Pin]) -> None:
+        learnt = self.told.pins
+        pins = {name: first_known([pin, learnt.get(name, pin)]) for name, pin in recorded.items()}
+        self.told = self.told._replace(pins=pins)
         before, self.followers = self.followers, {}
         for pod in pods:
             follower = before.pop(uid_of(pod), None) or _Follower(pod)
@@ -83,15 +115,34 @@ class _Group:
             if follower.instance and follower.poller is None:
                 follower.poller = self._tasks.create_task(self._poll(follower, follower.instance))
         group = [FollowedPod(follower.pod, follower.report) for follower in self.followers.values()]
-        self._canaries.start_due(group)
-        outcomes, now = self._canaries.outcomes, datetime.now(UTC)
+        transfer_gates = self._transfer_gates(group)
         for follower, followed in zip(self.followers.values(), group, strict=True):
             follower.wanted = {
                 CACHE_READY_GATE: gate.wanted_gate(followed.pod, followed.report),
-                TRANSFER_GATE: wanted_transfer_gate(followed, group, outcomes, now),
+                TRANSFER_GATE: transfer_gates[name_of(followed.pod)],
             }
             if follower.changes() and (follower.writer is None or follower.writer.done()):
                 follower.writer = self._tasks.create_task(self._write(follower))
+
+    def _transfer_gates(self, group: list[FollowedPod]) -> dict[str, gate.Gate | None]:
+        """Starts the canaries that are due, and returns each pod's wanted gate by its name."""
+        known = self.told.pins
+        # A pod with other bytes is nobody's peer, so the rest go on as if it were absent.
+        peers = [pod for pod in group if not objection(pod, known.get(pod.revision, Pin()))]
+        self._canaries.start_due(peers)
+        outcomes, now = self._canaries.outcomes, datetime.now(UTC)
+        wanted = {name_of(p.pod): wanted_transfer_gate(p, peers, outcomes, now) for p in group}
+        opening = {name: bool(one and one.ready) for name, one in wanted.items()}
+        settled = {}
+        for revision, pin in known.items():
+            pods = [pod for pod in group if pod.revision == revision]
+            settled[revision], in_force = choose_pins(pin, pods, opening)
+            wanted |= {name_of(p.pod): closed for p in pods if (closed := objection(p, in_force))}
+        told = Told(settled, {uid_of(pod.pod): pod.commits for pod in group if pod.commits})
+        if told != self.told:
+            self.told = told
+            self._on_news()
+        return wanted
 
     async def _poll(self, follower: "_Follower", instance: gate.Instance) -> None:
         async for report in reports(self._session, instance.address, HTTP_PORT):

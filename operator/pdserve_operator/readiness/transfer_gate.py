@@ -24,7 +24,7 @@ from pdserve_operator.readiness.gate import (
     running_instance,
     wanted_gate,
 )
-from pdserve_runtime.contract import Abilities, CacheStatus, PodStatus
+from pdserve_runtime.contract import Abilities, CacheStatus, Commits, PodStatus
 
 _VERIFIED = "Verified"
 _SHOWN_DIFFERENCES = 3
@@ -44,6 +44,14 @@ class FollowedPod:
     @property
     def role(self) -> str:
         return str(self.pod["metadata"]["labels"].get(ROLE_LABEL))
+
+    @property
+    def revision(self) -> str:
+        return str(self.pod["metadata"]["labels"].get(REVISION_LABEL))
+
+    @property
+    def commits(self) -> Commits | None:
+        return self.report.commits if isinstance(self.report, PodStatus) else None
 
     @property
     def title(self) -> str:
@@ -69,8 +77,7 @@ class FollowedPod:
         return uid_of(self.pod), self.cache.incarnation if self.cache else ""
 
     def pairs_with(self, other: "FollowedPod") -> bool:
-        ours, theirs = (m.pod["metadata"]["labels"].get(REVISION_LABEL) for m in (self, other))
-        return ours == theirs and self.role != other.role
+        return self.revision == other.revision and self.role != other.role
 
     def holds(self, reason: str) -> bool:
         """Whether the pod's gate is open for that reason, and for its present cache."""
@@ -135,11 +142,14 @@ def mismatch(prefill: FollowedPod, decode: FollowedPod) -> Finding | None:
     assert prefill.cache and decode.cache
     if prefill.cache.fingerprint == decode.cache.fingerprint:
         return None
-    ours, theirs = prefill.cache.identity, decode.cache.identity
-    differences = [
+    named = differences(prefill.cache.identity, decode.cache.identity)
+    return Finding(FINGERPRINT_MISMATCH, f"{prefill.title} and {decode.title} differ in {named}")
+
+
+def differences(ours: dict[str, str], theirs: dict[str, str]) -> str:
+    found = [
         f"{name} ({ours.get(name, 'unset')[:16]} against {theirs.get(name, 'unset')[:16]})"
         for name in ours | theirs
         if ours.get(name) != theirs.get(name)
     ]
-    named = ", ".join(differences[:_SHOWN_DIFFERENCES]) or "their fingerprints"
-    return Finding(FINGERPRINT_MISMATCH, f"{prefill.title} and {decode.title} differ in {named}")
+    return ", ".join(found[:_SHOWN_DIFFERENCES]) or "their fingerprints"

@@ -8,7 +8,7 @@ from pdserve_operator.objects import Object
 from pdserve_operator.render.config import pod_config
 from pdserve_operator.render.hashes import revision
 from pdserve_operator.render.merge import TemplateError
-from pdserve_operator.render.replica_sets import as_recorded, replica_set
+from pdserve_operator.render.replica_sets import as_recorded, pinned, replica_set
 from pdserve_operator.render.router import router_access
 from pdserve_operator.render.supporting import disruption_budget, network_policies, services
 from pdserve_operator.render.upgrades import current_revision, pending_defaults

@@ -4,6 +4,7 @@ from pdserve_operator.api import PDDeployment
 from pdserve_operator.api.names import MODEL_ROLES
 from pdserve_operator.api.quantity import to_bytes
 from pdserve_operator.render import hashes
+from pdserve_operator.render.keys import API_KEY_FILE, POD_KEY_FILE
 from pdserve_operator.render.metadata import role_name
 from pdserve_runtime.contract import (
     ADMIN_PORT,
@@ -42,6 +43,7 @@ def pod_config(deployment: PDDeployment, role: Role, revision: str | None = None
         else None,
         transfer_backend=spec.transport,
         admin_port=ADMIN_PORT,
+        pod_key_file=POD_KEY_FILE,
         startup_timeout_seconds=spec.startup_timeout_seconds,
         drain_timeout_seconds=spec.drain_timeout_seconds,
     )
@@ -49,12 +51,15 @@ def pod_config(deployment: PDDeployment, role: Role, revision: str | None = None
 
 def router_config(deployment: PDDeployment) -> RouterConfig:
     """The router is told nothing of the model, so that a change of model replaces no router."""
+    has_keys = deployment.spec.router.api_key_secret is not None
     return RouterConfig(
         deployment=_full_name(deployment),
         admin_port=ADMIN_PORT,
+        pod_key_file=POD_KEY_FILE,
         drain_timeout_seconds=deployment.spec.drain_timeout_seconds,
         min_handoff_chars=deployment.spec.router.min_handoff_chars,
-        needs_api_key=deployment.spec.router.api_key_secret is not None,
+        needs_api_key=has_keys,
+        api_key_file=API_KEY_FILE if has_keys else None,
         discovery=ServiceDiscovery(
             namespace=deployment.metadata.namespace,
             services=[role_name(deployment, role) for role in MODEL_ROLES],

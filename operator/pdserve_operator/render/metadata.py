@@ -1,7 +1,13 @@
 """Names and labels of the children."""
 
 from pdserve_operator.api import PDDeployment
-from pdserve_operator.api.names import DEPLOYMENT_LABEL, ROLE_LABEL, SERVICE_NAME_LENGTH, PodRole
+from pdserve_operator.api.names import (
+    DEPLOYMENT_LABEL,
+    MANAGED_BY,
+    ROLE_LABEL,
+    SERVICE_NAME_LENGTH,
+    PodRole,
+)
 from pdserve_operator.kube.kinds import RESOURCES
 from pdserve_operator.objects import Object, digest
 
@@ -21,6 +27,6 @@ def role_labels(deployment: PDDeployment, role: PodRole) -> dict[str, str]:
 
 def child(deployment: PDDeployment, kind: str, name: str, labels: dict[str, str]) -> Object:
     """The fields with which every child begins."""
-    labels = labels | {"app.kubernetes.io/managed-by": "pdserve"}
+    labels = labels | MANAGED_BY
     metadata = {"name": name, "namespace": deployment.metadata.namespace, "labels": labels}
     return {"apiVersion": RESOURCES[kind][0], "kind": kind, "metadata": metadata}

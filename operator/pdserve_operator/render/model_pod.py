@@ -4,6 +4,7 @@ from pdserve_operator.api import Defaults, PDDeployment, names
 from pdserve_operator.objects import Object
 from pdserve_operator.render.config import pod_config
 from pdserve_operator.render.engines import ENGINE_PODS
+from pdserve_operator.render.keys import add_pod_key
 from pdserve_operator.render.merge import overlay_pod
 from pdserve_runtime.contract import Role
 
@@ -19,6 +20,8 @@ def model_pod(deployment: PDDeployment, role: Role, defaults: Defaults, revision
     container |= _without_empty({"args": list(role_spec.args)})
     gpus = {names.GPU_RESOURCE: str(role_spec.gpus)} if role_spec.gpus else {}
     container["resources"] = {kind: amounts | gpus for kind, amounts in role_spec.resources}
+    sidecars = [c for c in pod.get("initContainers", []) if c["name"] == names.SUPERVISOR_CONTAINER]
+    add_pod_key(pod, sidecars[0] if sidecars else container, deployment)
     pod["automountServiceAccountToken"] = False
     pod["readinessGates"] = [
         {"conditionType": gate} for gate in (names.CACHE_READY_GATE, names.TRANSFER_GATE)

@@ -4,6 +4,7 @@ import json
 
 from pdserve_operator.api import Defaults, PDDeployment, names
 from pdserve_operator.api.names import PodRole
+from pdserve_operator.fleet.pins import Pin
 from pdserve_operator.fleet.sets import PodSet
 from pdserve_operator.objects import Object, digest
 from pdserve_operator.render import hashes
@@ -46,10 +47,27 @@ def replica_set(
 def as_recorded(rendered: Object, live: PodSet) -> Object:
     """Puts the live set's recorded template in place of the one that was just rendered."""
     records = _records(live.template, live.annotation(names.DEFAULTS_ANNOTATION))
-    return rendered | {
+    recorded = rendered | {
         "metadata": rendered["metadata"] | {"annotations": records},
         "spec": rendered["spec"] | {"template": live.template},
     }
+    return pinned(recorded, live.pin)
+
+
+def pinned(replica_set: Object, pin: Pin) -> Object:
+    """Records the pin on a set, and hands its commits to the pods that the set makes from now."""
+    if pin.commits:
+        commits = pin.commits.model_dump_json(exclude_none=True)
+        template = _annotated(replica_set["spec"]["template"], names.COMMITS_ANNOTATION, commits)
+        replica_set = replica_set | {"spec": replica_set["spec"] | {"template": template}}
+    if pin == Pin():
+        return replica_set
+    return _annotated(replica_set, names.PIN_ANNOTATION, pin.model_dump_json(exclude_none=True))
+
+
+def _annotated(obj: Object, name: str, value: str) -> Object:
+    annotations = obj["metadata"].get("annotations", {}) | {name: value}
+    return obj | {"metadata": obj["metadata"] | {"annotations": annotations}}
 
 
 def _records(template: Object, defaults: str) -> dict[str, str]:

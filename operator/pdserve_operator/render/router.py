@@ -13,9 +13,10 @@ from pdserve_operator.render.base_pod import (
     probes,
 )
 from pdserve_operator.render.config import router_config
+from pdserve_operator.render.keys import add_api_keys, add_pod_key
 from pdserve_operator.render.merge import overlay_pod
 from pdserve_operator.render.metadata import child, role_labels, role_name
-from pdserve_runtime.contract import API_KEY_ENV, ROUTER_COMMAND
+from pdserve_runtime.contract import ROUTER_COMMAND
 
 _RBAC = "rbac.authorization.k8s.io"
 # kube-proxy still sends new connections for a moment after a pod is told to stop.
@@ -27,14 +28,12 @@ def router_pod(deployment: PDDeployment, defaults: Defaults) -> Object:
     image, config = defaults.router_image, router_config(deployment)
     container = base_container(ROUTER_CONTAINER, image, ROUTER_COMMAND, config, defaults)
     container |= {"ports": our_ports()} | probes(_START_SECONDS)
-    if secret := deployment.spec.router.api_key_secret:
-        source = {"secretKeyRef": secret.model_dump()}
-        container["env"].append({"name": API_KEY_ENV, "valueFrom": source})
     resources = deployment.spec.router.resources.model_dump(exclude_defaults=True)
     container["resources"] = resources or {"requests": SMALL_REQUESTS}
-    # The hook runs a command, since Kubernetes has a `sleep` action only from 1.30.
     container["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", str(_UNLISTING_SECONDS)]}}}
     pod = base_pod(container, deployment.spec, defaults)
+    add_pod_key(pod, container, deployment)
+    add_api_keys(pod, container, deployment)
     pod["serviceAccountName"] = role_name(deployment, "router")
     return overlay_pod(
         pod, deployment.spec.router.pod_template.spec, "spec.router.podTemplate.spec"

@@ -1,10 +1,10 @@
 """How a model pod's containers get at the weights."""
 
 from pdserve_operator.api import Defaults, Spec
-from pdserve_operator.api.names import MODEL_MOUNT
+from pdserve_operator.api.names import COMMITS_ANNOTATION, MODEL_MOUNT
 from pdserve_operator.objects import Object
 from pdserve_operator.render.base_pod import SCRATCH
-from pdserve_runtime.contract import is_hub_id
+from pdserve_runtime.contract import COMMITS_ENV, is_hub_id
 
 MODEL_CACHE_MOUNT = "/model-cache"
 
@@ -21,6 +21,9 @@ def add_weights(pod: Object, spec: Spec, defaults: Defaults, *, downloader: Obje
         return
     env = downloader["env"]
     env.append({"name": "HF_HOME", "value": f"{SCRATCH}/huggingface"})
+    # The kubelet reads the annotation anew at each start of the container.
+    commits = {"fieldRef": {"fieldPath": f"metadata.annotations['{COMMITS_ANNOTATION}']"}}
+    env.append({"name": COMMITS_ENV, "valueFrom": commits})
     if spec.model.token_secret:
         source = {"secretKeyRef": spec.model.token_secret.model_dump()}
         env.append({"name": "HF_TOKEN", "valueFrom": source})

@@ -4,12 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from pydantic import ValidationError
+
 from pdserve_operator import render
-from pdserve_operator.api import Defaults, PDDeployment
-from pdserve_operator.api.names import POD_ROLES, PodRole
+from pdserve_operator.api import Defaults, PDDeployment, describe_errors
+from pdserve_operator.api.names import MODEL_ROLES, POD_ROLES, PodRole
+from pdserve_operator.api.scaler import ScalerSpec
 from pdserve_operator.api.spec import SAME_DEVICE
-from pdserve_operator.fleet.sets import PodSet
+from pdserve_operator.fleet.pins import Pin, first_known
+from pdserve_operator.fleet.sets import PodSet, recorded_pins
 from pdserve_operator.objects import Object, created_at, is_terminating, name_of
+from pdserve_runtime.contract import Commits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +24,7 @@ class Target:
     revision: str | None = None
     replicas: Mapping[PodRole, int] = field(default_factory=dict)
     set_names: Mapping[PodRole, str] = field(default_factory=dict)
+    commits: Commits | None = None
     pending_defaults: Sequence[str] = ()
     refused_scalers: Mapping[PodRole, str] = field(default_factory=dict)  # why, by role
     decodes_alone: bool = True
@@ -37,11 +43,21 @@ def active_scalers(scalers: Sequence[Object]) -> dict[PodRole, Object]:
     return {s["spec"]["role"]: s for s in newest_first if not is_terminating(s)}
 
 
+def scaler_problem(scaler: Object) -> str | None:
+    """The API server keeps unknown fields, and one of them may change what `replicas` means."""
+    try:
+        ScalerSpec.model_validate(scaler["spec"])
+    except ValidationError as error:
+        return "; ".join(f"spec.{line}" for line in describe_errors(error, ScalerSpec))
+    return None
+
+
 @dataclass(frozen=True)
 class View:
     parent: Object
     scalers: list[Object]
     sets: list[PodSet]
+    learnt: Mapping[str, Pin] = field(default_factory=dict)  # from the pods, by revision
 
 
 @dataclass(frozen=True)
@@ -59,7 +75,12 @@ def intent_of(view: View, chart: Defaults, now: datetime) -> Intent:
     desired = {role: render.replica_set(deployment, role, chart, revision) for role in POD_ROLES}
     current = [s for s in view.sets if s.name == name_of(desired[s.role])]
     desired |= {s.role: render.as_recorded(desired[s.role], s) for s in current}
+    pin = first_known(pins.get(revision, Pin()) for pins in (recorded_pins(view.sets), view.learnt))
+    desired |= {role: render.pinned(desired[role], pin) for role in MODEL_ROLES}
 
+    for scaler in active_scalers(view.scalers).values():
+        if problem := scaler_problem(scaler):
+            raise render.TemplateError(f"the PDScaler {name_of(scaler)}: {problem}")
     scaled = {role: s["spec"]["replicas"] for role, s in active_scalers(view.scalers).items()}
     refused: dict[PodRole, str] = {}
     if scaled.get("prefill") and spec.prefill.device != spec.decode.device:
@@ -70,6 +91,7 @@ def intent_of(view: View, chart: Defaults, now: datetime) -> Intent:
         revision=revision,
         replicas={role: scaled.get(role, spec.replicas(role)) for role in POD_ROLES},
         set_names={role: name_of(obj) for role, obj in desired.items()},
+        commits=pin.commits,
         pending_defaults=render.pending_defaults(deployment, current, chart),
         refused_scalers=refused,
         decodes_alone=spec.abilities.decodes_alone,

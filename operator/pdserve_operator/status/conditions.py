@@ -71,6 +71,8 @@ def build_status(
         reason=headline.reason,
         message=textwrap.shorten(note + headline.message, _HEADLINE_LENGTH, placeholder=" ..."),
         revision=target.revision,
+        commit=target.commits.model if target.commits else None,
+        draft_commit=target.commits.draft if target.commits else None,
         pending_defaults=list(target.pending_defaults) or None,
         prefill=_role_status("prefill", target, sets),
         decode=_role_status("decode", target, sets),
@@ -87,7 +89,7 @@ def build_status(
 def _unchecked(sets: Sequence[PodSet]) -> Finding | None:
     """What is not promised while pods serve whose engine cannot move a canary."""
     found = [s for s in sets if any(passed_transfer_gate_as(pod, NOT_CHECKED) for pod in s.active)]
-    message = "this engine cannot move a canary, so only settings and sampled weights were compared"
+    message = "these pods cannot move a canary, so only their fingerprints were compared"
     if not all(s.abilities.resumes_streams for s in found):
         message += "; nor can it carry on a stream whose pod is lost"
     return Finding(NOT_CHECKED, message) if found else None

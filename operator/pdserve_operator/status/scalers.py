@@ -7,7 +7,7 @@ from pdserve_operator.api.scaler import ScalerStatus
 from pdserve_operator.fleet.diagnosis import Finding
 from pdserve_operator.fleet.sets import PodSet
 from pdserve_operator.objects import Object, name_of
-from pdserve_operator.rollout.intent import Target, active_scalers
+from pdserve_operator.rollout.intent import Target, active_scalers, scaler_problem
 from pdserve_operator.status.conditions import condition
 
 
@@ -25,6 +25,8 @@ def scaler_status(
         finding = Finding("DeploymentNotFound", f"this namespace has no PDDeployment {deployment}")
     elif winner is not scaler:
         finding = Finding("Duplicate", f"the older PDScaler {name_of(winner)} scales this role")
+    elif problem := scaler_problem(scaler):
+        finding = Finding("InvalidSpec", problem)
     elif role in target.refused_scalers:
         finding = Finding("InvalidSpec", f"{deployment}: {target.refused_scalers[role]}")
     else:

@@ -8,7 +8,7 @@ from pdserve_runtime.contract.base import Message
 from pdserve_runtime.contract.engines import ENGINES
 
 CONFIG_ENV = "PDSERVE_CONFIG"
-API_KEY_ENV = "PDSERVE_API_KEY"  # one key on each line
+API_KEY_ENV = "PDSERVE_API_KEY"  # the keys of a router that has no `api_key_file`
 COMMITS_ENV = "PDSERVE_COMMITS"  # `Commits` as JSON; empty until a pod of the revision has told
 POD_IP_ENV = "POD_IP"  # the address that peers pull KV from
 CPU_REQUEST_ENV = "PDSERVE_CPU_REQUEST"  # whole cores; sets the engine's default thread count
@@ -115,5 +115,6 @@ class RouterConfig(Listener):
     deployment: str = ""  # namespace/name; a pod of another deployment is never used
     discovery: ServiceDiscovery | StaticDiscovery
     min_handoff_chars: int = 0  # a shorter prompt goes straight to a decode pod
-    needs_api_key: bool = False  # if set, a router whose key variable is missing refuses to start
+    needs_api_key: bool = False  # if set, a router that finds no key refuses to start
+    api_key_file: str | None = None
     body_budget_bytes: int | None = None  # None: from the container's memory limit

@@ -70,6 +70,8 @@ async def post(
             pod.while_alive(),
             http.post(url, data=data, headers=headers, timeout=_TIMEOUT) as answer,
         ):
+            if answer.status == 401:  # the client's key is not at fault, so it must not get this
+                raise RefusedError(HttpError(503, "the pod refuses this router's pod key"))
             if answer.status == 429:
                 raise BusyError(pod_error(answer.status, await answer.read()))
             if answer.status >= 500:

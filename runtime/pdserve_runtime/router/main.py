@@ -13,13 +13,14 @@ from pdserve_runtime.contract import RouterConfig, RouterCounters, RouterStatus,
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.process import logs
 from pdserve_runtime.process.lifecycle import cancel_on_signals, read_config
-from pdserve_runtime.router.api_keys import require_api_key
+from pdserve_runtime.router.api_keys import api_keys
 from pdserve_runtime.router.dispatch.in_turn import Releases
 from pdserve_runtime.router.drain import Drain
 from pdserve_runtime.router.metrics import RouterMetrics
 from pdserve_runtime.router.pods import Pods
 from pdserve_runtime.router.relay import Relay
 from pdserve_runtime.web.bodies import default_budget
+from pdserve_runtime.web.pod_key import PodKey
 from pdserve_runtime.web.service import listen, models_route
 from pdserve_runtime.web.tracing import COMPLETION_ROUTES
 
@@ -57,19 +58,20 @@ def admin_routes(relay: Relay) -> list[web.RouteDef]:
 
 async def serve() -> None:
     config = read_config(RouterConfig)
+    keys, pod_key = api_keys(config), PodKey(config.pod_key_file)
     cancel_on_signals()
     drain = Drain()
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         connector, cookies = aiohttp.TCPConnector(limit=0), aiohttp.DummyCookieJar()
         http = await enter(aiohttp.ClientSession(connector=connector, cookie_jar=cookies))
-        tasks, releases = asyncio.TaskGroup(), Releases(http)
+        tasks, releases = asyncio.TaskGroup(), Releases(http, pod_key)
         pods = Pods(http, tasks, config.deployment)
-        relay = Relay(config, pods, http, releases)
-        metrics = RouterMetrics(relay)
+        relay = Relay(config, pods, http, pod_key, releases)
+        metrics = RouterMetrics(relay, keys)
         if config.admin_port is not None:
             await enter(listen(config, config.admin_port, [*admin_routes(relay), metrics.route]))
-        extensions = [drain.install, metrics.install, *[require_api_key] * config.needs_api_key]
+        extensions = [drain.install, metrics.install, *([keys.install] if keys else [])]
         budget = config.body_budget_bytes or default_budget()
         clients = await enter(
             listen(config, config.port, client_routes(relay), *extensions, body_budget=budget)

@@ -1,5 +1,6 @@
 """Guesses, from the text alone, which prompts a pod still has in its cache."""
 
+import hmac
 from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import accumulate, islice, takewhile
@@ -7,6 +8,10 @@ from typing import Any
 
 import msgspec
 import xxhash
+
+from pdserve_runtime.web.errors import HttpError
+
+SALT_FIELD = "cache_salt"  # pods share cached prompts only between requests of equal salt
 
 _CHUNK_BYTES = 128
 _LONGEST_CHUNKS = 4096
@@ -31,10 +36,18 @@ def has_chars(body: dict[str, Any], least: int) -> bool:
     return any(total >= least for total in totals)
 
 
+def salt_for_key(key_digest: bytes, body: dict[str, Any]) -> str:
+    """A salt that only this key can get, or a client could time what another has asked."""
+    own = body.get(SALT_FIELD)
+    if not isinstance(own, str | None):
+        raise HttpError(400, f"{SALT_FIELD} must be a string", param=SALT_FIELD)
+    return hmac.digest(key_digest, (own or "").encode(), "sha256").hex()
+
+
 def prefix_hashes(body: dict[str, Any]) -> list[int]:
     """Returns a hash for each whole chunk of the prompt, which covers all the text up to there."""
     text = msgspec.json.encode(_prompt(body))[: _CHUNK_BYTES * _LONGEST_CHUNKS]
-    hashes = [0]
+    hashes = [xxhash.xxh3_64_intdigest(msgspec.json.encode(body.get(SALT_FIELD)))]
     for end in range(_CHUNK_BYTES, len(text) + 1, _CHUNK_BYTES):
         hashes.append(xxhash.xxh3_64_intdigest(text[end - _CHUNK_BYTES : end], seed=hashes[-1]))
     return hashes[1:]

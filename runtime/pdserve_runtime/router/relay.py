@@ -7,15 +7,17 @@ import aiohttp
 from aiohttp import web
 
 from pdserve_runtime.contract import AT_ONCE, IN_TURN, RouterConfig
+from pdserve_runtime.router.api_keys import CALLER
 from pdserve_runtime.router.dispatch.at_once import AtOnceDispatch
 from pdserve_runtime.router.dispatch.in_turn import InTurnDispatch, Releases
 from pdserve_runtime.router.pods import Pods
-from pdserve_runtime.router.prefixes import has_chars
+from pdserve_runtime.router.prefixes import SALT_FIELD, has_chars, salt_for_key
 from pdserve_runtime.router.request import RoutedRequest
 from pdserve_runtime.router.retries import Retries
 from pdserve_runtime.web.at_once import AT_ONCE_FIELDS
 from pdserve_runtime.web.bodies import json_body
 from pdserve_runtime.web.handoff import TRANSFER_FIELD
+from pdserve_runtime.web.pod_key import PodKey
 from pdserve_runtime.web.resume import RESUME_FIELD
 
 # With these fields, a client could choose whom a pod dials, or whose answer it gets.
@@ -27,6 +29,7 @@ class Relay:
     config: RouterConfig
     pods: Pods
     http: aiohttp.ClientSession
+    pod_key: PodKey
     releases: Releases
     counters: Counter[str] = field(default_factory=Counter)
 
@@ -35,7 +38,9 @@ class Relay:
         self.pods.check_name(body.get("model"))
         for internal in _INTERNAL_FIELDS:
             body.pop(internal, None)
-        routed = RoutedRequest(request, body, self.http)
+        if caller := request.get(CALLER):
+            body[SALT_FIELD] = salt_for_key(caller.digest, body)
+        routed = RoutedRequest(request, body, self.http, self.pod_key)
         hand_off = has_chars(body, self.config.min_handoff_chars)
         retries = Retries(routed, self.pods, self.counters, hand_off=hand_off)
         # During a change of engine, the attempts of one request may meet both kinds of pod.

@@ -13,10 +13,17 @@ from pdserve_runtime.router.legs import LegError, LostError, UnfitError, pod_err
 from pdserve_runtime.router.pairing import Route
 from pdserve_runtime.router.pods import Pod
 from pdserve_runtime.router.prefixes import prefix_hashes
+from pdserve_runtime.router.usage import METER, Meter, Usage
 from pdserve_runtime.web.at_once import reschedule_error
 from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.errors import INCARNATION_HEADER, HttpError
-from pdserve_runtime.web.resume import NOTES_HEADER, ORIGIN_HEADER, RESUME_FIELD
+from pdserve_runtime.web.pod_key import PodKey
+from pdserve_runtime.web.resume import (
+    NOTES_HEADER,
+    ORIGIN_HEADER,
+    PROMPT_TOKENS_HEADER,
+    RESUME_FIELD,
+)
 from pdserve_runtime.web.sse import END_OF_STREAM, EVENT_STREAM, EVENT_STREAM_HEADERS, event
 from pdserve_runtime.web.tracing import ID_HEADER
 
@@ -24,8 +31,8 @@ _KEPT = ("Content-Type", "Retry-After")
 
 
 class ClientReply:
-    def __init__(self, request: web.Request, headers: dict[str, str]) -> None:
-        self._request, self._headers = request, headers
+    def __init__(self, request: web.Request, headers: dict[str, str], meter: Meter) -> None:
+        self._request, self._headers, self._meter = request, headers, meter
         self._stream = web.StreamResponse(headers=EVENT_STREAM_HEADERS | headers)
         self.writes = 0
 
@@ -36,11 +43,12 @@ class ClientReply:
 
     async def whole(self, answer: aiohttp.ClientResponse) -> web.Response:
         headers = self._headers | {n: answer.headers[n] for n in _KEPT if n in answer.headers}
-        return web.Response(status=answer.status, body=await answer.read(), headers=headers)
+        self._meter.read_whole(body := await answer.read())
+        return web.Response(status=answer.status, body=body, headers=headers)
 
     async def stream(self, answer: aiohttp.ClientResponse, reader: Events) -> web.StreamResponse:
         while data := await answer.content.readany():
-            if not (events := reader.take(data)):
+            if not (events := self._meter.read_events(reader.take(data))):
                 continue
             try:
                 self.writes += 1
@@ -67,12 +75,15 @@ class ClientReply:
 
 
 class RoutedRequest:
-    def __init__(self, request: web.Request, body: Json, http: aiohttp.ClientSession) -> None:
+    def __init__(
+        self, request: web.Request, body: Json, http: aiohttp.ClientSession, pod_key: PodKey
+    ) -> None:
         self.body, self.hashes = body, prefix_hashes(body)
-        self._path, self._http = request.path, http
+        self._path, self._http, self._pod_key = request.path, http, pod_key
+        self._meter = request[METER] = Meter(body)
         self._headers = {ID_HEADER: logs.request_id.get()}
         self._transcript = Transcript()
-        self.reply = ClientReply(request, self._headers)
+        self.reply = ClientReply(request, self._headers, self._meter)
 
     @asynccontextmanager
     async def post(
@@ -81,6 +92,7 @@ class RoutedRequest:
         """Sends the request with `fields` added. A LegError in the block is put down to `pod`."""
         pod.prefixes.add(self.hashes)
         headers = self._headers | {INCARNATION_HEADER: incarnation} | (headers or {})
+        headers |= self._pod_key.headers()
         try:
             async with post(self._http, pod, self._path, self.body | fields, headers) as answer:
                 # Once one pod has accepted the request, another's 4xx is not the client's fault.
@@ -99,6 +111,7 @@ class RoutedRequest:
         headers = {}
         if route.abilities.resumes_streams:
             events, headers = self._transcript, {NOTES_HEADER: "1"}
+        fields = fields | self._meter.fields
         if self.reply.begun:
             fields = fields | {RESUME_FIELD: self._transcript.resume()}
         try:
@@ -106,8 +119,7 @@ class RoutedRequest:
                 if answer.status == 200:
                     on_accepted()
                 if answer.content_type == EVENT_STREAM:
-                    self._transcript.begin_leg(answer.headers.get(ORIGIN_HEADER, ""))
-                    return await self.reply.stream(answer, events)
+                    return await self._stream(answer, events)
                 if error := reschedule_error(await answer.read()):
                     raise LostError(error)
                 return await self.reply.whole(answer)
@@ -117,6 +129,14 @@ class RoutedRequest:
             if self.reply.begun:
                 self.body.pop("model", None)  # the next pod may serve these weights by another name
             raise
+
+    async def _stream(self, answer: aiohttp.ClientResponse, events: Events) -> web.StreamResponse:
+        self._transcript.begin_leg(answer.headers.get(ORIGIN_HEADER, ""))
+        try:
+            return await self.reply.stream(answer, events)
+        finally:
+            prompt_tokens = int(answer.headers.get(PROMPT_TOKENS_HEADER, 0))
+            self._meter.streamed = Usage(prompt_tokens, events.tokens)
 
 
 class Dispatch(ABC):

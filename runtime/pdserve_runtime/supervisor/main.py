@@ -1,17 +1,20 @@
 """Picks the pod's engine, and serves its routes, probes and metrics."""
 
 from contextlib import AsyncExitStack
+from functools import partial
 
 from prometheus_client import CollectorRegistry
 
 from pdserve_runtime.contract import ENGINES, PodConfig
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.pod.drain import drain_on_sigterm
+from pdserve_runtime.pod.guard import require_pod_key
 from pdserve_runtime.pod.metrics import PodMetrics
 from pdserve_runtime.pod.probes import probe_routes
 from pdserve_runtime.pod.state import PodEngine
 from pdserve_runtime.process.lifecycle import read_config, run_and_exit
 from pdserve_runtime.web.metrics import metrics_route, new_registry
+from pdserve_runtime.web.pod_key import PodKey
 from pdserve_runtime.web.service import listen
 
 
@@ -38,10 +41,11 @@ async def supervise() -> None:
     engine = engine_of(config, registry)
     metrics = metrics_route(registry, PodMetrics(engine.state, config.model.served_name))
     routes = [*probe_routes(engine.state), metrics, *engine.routes()]
+    guard = partial(require_pod_key, PodKey(config.pod_key_file))
     drain_on_sigterm(engine.state, config.drain_timeout_seconds)
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        await enter(listen(config, config.port, routes, body_budget=engine.body_budget))
+        await enter(listen(config, config.port, routes, guard, body_budget=engine.body_budget))
         if config.admin_port is not None:
             await enter(listen(config, config.admin_port, [metrics]))
         try:

@@ -25,6 +25,7 @@ class PodKey:
             raise FatalError("InvalidConfig", f"the pod key {file} is missing or empty")
 
     def headers(self) -> dict[str, str]:
+        """What a request to a model pod must carry."""
         keys = self._keys()
         return {"Authorization": f"Bearer {keys[0].decode(errors='replace')}"} if keys else {}
 

@@ -14,6 +14,7 @@ from pdserve_runtime.process import logs
 COMPLETION_ROUTES = ("/v1/chat/completions", "/v1/completions")
 ID_HEADER = "X-Request-Id"
 ARRIVED, STATUS = web.RequestKey("arrived", float), web.RequestKey("status", int)
+LOG_FIELDS = web.RequestKey("log_fields", dict)  # what else the request's line should say
 _CLIENT_LEFT = 499  # the status that nginx logs when a client leaves
 _FIT_FOR_A_LOG = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 
@@ -42,5 +43,6 @@ async def trace(request: web.Request, handler: Handler) -> web.StreamResponse:
         raise
     finally:
         seconds = round(time.monotonic() - request[ARRIVED], 3)
-        log.info(request.path, extra=logs.fields(status=request[STATUS], seconds=seconds))
+        more = request.get(LOG_FIELDS, {})
+        log.info(request.path, extra=logs.fields(status=request[STATUS], seconds=seconds, **more))
         logs.request_id.reset(token)

@@ -45,7 +45,8 @@ def pod(name="p", *, ready=False, conditions=(), container=None, limits=None):
         "state": {"running": {}},
     }
     return {
-        "metadata": {"name": name, "namespace": "team", "uid": name, "resourceVersion": "1"},
+        "metadata": {"name": name, "namespace": "team", "uid": name, "resourceVersion": "1"}
+        | {"creationTimestamp": "2026-01-01T00:00:00Z"},
         "spec": {
             "containers": [{"name": "runtime", "resources": {"limits": limits or {}}}],
             "readinessGates": [{"conditionType": "pdserve.dev/cache-ready"}],

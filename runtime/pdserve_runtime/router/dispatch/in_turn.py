@@ -16,6 +16,7 @@ from pdserve_runtime.router.pods import Identity, Pod
 from pdserve_runtime.router.request import Dispatch, RoutedRequest
 from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.handoff import LEASES_ROUTE, TRANSFER_FIELD, TransferParams
+from pdserve_runtime.web.pod_key import PodKey
 
 _RELEASE_TIMEOUT = aiohttp.ClientTimeout(10)
 _ONE_TOKEN = {"max_tokens": 1, "max_completion_tokens": None, "min_tokens": None, "stream": False}
@@ -36,8 +37,8 @@ class LeaseRequest:
 class Releases:
     """Gives leases back in tasks of their own, since a request's task may have been cancelled."""
 
-    def __init__(self, http: aiohttp.ClientSession) -> None:
-        self._http = http
+    def __init__(self, http: aiohttp.ClientSession, pod_key: PodKey) -> None:
+        self._http, self._pod_key = http, pod_key
         self.pending: set[asyncio.Task[None]] = set()
 
     def start(self, lease: LeaseRequest) -> None:
@@ -48,7 +49,8 @@ class Releases:
     async def _release(self, lease: LeaseRequest) -> None:
         url = f"http://{lease.pod.address}{LEASES_ROUTE}/{lease.name}"
         with suppress(aiohttp.ClientError, TimeoutError):  # an unreleased lease expires by itself
-            (await self._http.delete(url, timeout=_RELEASE_TIMEOUT)).release()
+            headers = self._pod_key.headers()
+            (await self._http.delete(url, headers=headers, timeout=_RELEASE_TIMEOUT)).release()
 
 
 class InTurnDispatch(Dispatch):

@@ -20,6 +20,11 @@ class Transcript:
         self._notes = bytearray()
         self._held = b""
 
+    @property
+    def tokens(self) -> int:
+        """How many tokens the notes name. In a note, a space precedes each token and each end."""
+        return self._notes.count(b" ") - self._notes.count(b".")
+
     def begin_leg(self, origin: str) -> None:
         self._origin, self._held = origin, b""
 
@@ -57,6 +62,7 @@ class PlainEvents:
         self.complete = False
         self._held = b""
         self._error: HttpError | None = None
+        self.tokens = 0  # an estimate: one for each event
 
     def take(self, data: bytes) -> bytes:
         """Returns whole events only, up to an error. A pod may send [DONE] after an error too."""
@@ -72,6 +78,7 @@ class PlainEvents:
             else:
                 self.complete = event.strip() == END_OF_STREAM.strip()
                 passed.append(event + b"\n\n")
+        self.tokens += len(passed)
         return b"".join(passed)
 
     def why_incomplete(self) -> HttpError:

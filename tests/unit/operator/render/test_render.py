@@ -122,7 +122,7 @@ def test_a_hub_model_gets_the_shared_cache_and_its_token():
 def test_a_model_on_a_volume_needs_no_shared_cache():
     source = {"persistentVolumeClaim": {"claimName": "weights"}}
     template = pod_template(defaults=CHART, model={"name": "/models/a", "volume": source})
-    assert template["spec"]["volumes"][1:] == [source | {"name": "model"}]
+    assert template["spec"]["volumes"][1:-1] == [source | {"name": "model"}]
     mount = {"name": "model", "mountPath": "/models", "readOnly": True}
     assert mount in main_container(template)["volumeMounts"]
 

@@ -13,6 +13,7 @@ from pdserve_runtime.router.main import client_routes
 from pdserve_runtime.router.pods import Pods
 from pdserve_runtime.router.relay import Relay
 from pdserve_runtime.web.bodies import json_body
+from pdserve_runtime.web.pod_key import PodKey
 from pdserve_runtime.web.service import listen
 from tests.support.pods import HOST, free_port
 
@@ -95,7 +96,8 @@ async def routing(*pods):
             await enter(listen(listener, pod.port, pod.routes()))
         http, tasks = await enter(aiohttp.ClientSession()), asyncio.TaskGroup()
         config = RouterConfig(discovery={"addresses": []})
-        relay = Relay(config, Pods(http, tasks, ""), http, Releases(http))
+        no_key = PodKey(None)
+        relay = Relay(config, Pods(http, tasks, ""), http, no_key, Releases(http, no_key))
         await enter(listen(listener, port, client_routes(relay)))
         with suppress(_FinishedError), ungrouped():
             async with tasks:

@@ -1,0 +1,43 @@
+"""Reads a list of API keys: one on each line, where a line may end in `# name`. No I/O."""
+
+import hashlib
+import re
+import unicodedata
+from typing import NamedTuple
+
+_NAME_LENGTH = 64
+_COMMENT = re.compile(r"(?:^|\s)#")  # a # inside a word is part of a key
+_INVISIBLE = ("Cc", "Cf")
+
+
+class KeyList(NamedTuple):
+    # Keys are held as digests, so that the time of a lookup reveals nothing of a key.
+    names: dict[bytes, str]
+    problems: list[str]  # one for each line that was refused; none quotes its line
+
+
+def key_digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
+
+
+def read_key_list(content: bytes) -> KeyList:
+    found = KeyList({}, [])
+    text = content.decode("utf-8-sig", errors="surrogateescape")
+    for number, line in enumerate(text.splitlines(), start=1):
+        before, *comment = _COMMENT.split(line, maxsplit=1)
+        if words := before.split():
+            digest = key_digest(words[0].encode(errors="surrogateescape"))
+            name = "".join(comment).strip()[:_NAME_LENGTH].encode(errors="replace").decode()
+            if problem := _problem(words, found.names.get(digest, name) != name):
+                found.problems.append(f"line {number} {problem}")
+            else:
+                found.names[digest] = name
+    return found
+
+
+def _problem(words: list[str], has_another_name: bool) -> str | None:
+    if any(unicodedata.category(letter) in _INVISIBLE for letter in "".join(words)):
+        return "has an invisible character; save the keys as plain UTF-8 text"
+    if len(words) > 1:
+        return "has several words; write one key on each line, and a name after ` # `"
+    return "repeats a key under another name" if has_another_name else None

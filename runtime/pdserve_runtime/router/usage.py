@@ -1,0 +1,69 @@
+"""Counts the tokens of one answer, from the `usage` that its pod reports."""
+
+import re
+from contextlib import suppress
+
+import msgspec
+from aiohttp import web
+
+from pdserve_runtime.web.bodies import Count, Json
+
+# Generated text cannot match this pattern, because its quotes are escaped.
+_HAS_USAGE = re.compile(rb'"usage": ?\{')
+
+
+class Usage(msgspec.Struct):
+    prompt_tokens: Count = 0
+    completion_tokens: Count = 0
+
+
+class _Answer(msgspec.Struct):
+    usage: Usage
+    choices: list[msgspec.Raw] = []
+
+
+class Meter:
+    def __init__(self, body: Json) -> None:
+        self._reports: list[Usage] = []  # one for the answer or, from some engines, for each choice
+        self._choices = n if isinstance(n := body.get("n"), int) and n > 0 else 1
+        self.streamed = Usage()  # what the router saw pass, for a stream that ends early
+        # A stream reports its usage only if asked, so the router asks where the client did not.
+        options = {} if body.get("stream_options") is None else body["stream_options"]
+        self.fields: Json = {}
+        is_stream = body.get("stream") is True and isinstance(options, dict)
+        if is_stream and options.get("include_usage") in (None, False):
+            self.fields = {"stream_options": options | {"include_usage": True}}
+
+    @property
+    def usage(self) -> Usage:
+        if len(self._reports) < 2:
+            return self._reports[0] if self._reports else self.streamed
+        prompt_tokens = sum(report.prompt_tokens for report in self._reports) // self._choices
+        return Usage(prompt_tokens, sum(report.completion_tokens for report in self._reports))
+
+    def read_whole(self, answer: bytes) -> None:
+        if found := _with_usage(answer):
+            self._reports.append(found.usage)
+
+    def read_events(self, events: bytes) -> bytes:
+        """Returns the events, without a chunk of usage that only the router asked for."""
+        if not _HAS_USAGE.search(events):
+            return events
+        passed = []
+        for event in events.split(b"\n\n"):
+            # A chunk that has choices gives only the usage so far.
+            if (found := _with_usage(event.removeprefix(b"data: "))) and not found.choices:
+                self._reports.append(found.usage)
+                if self.fields:
+                    continue
+            passed.append(event)
+        return b"\n\n".join(passed)
+
+
+def _with_usage(answer: bytes) -> _Answer | None:
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.json.decode(answer, type=_Answer)
+    return None
+
+
+METER = web.RequestKey("meter", Meter)

@@ -1,0 +1,38 @@
+import pytest
+
+from pdserve_runtime.router.prefixes import prefix_hashes
+from pdserve_runtime.router.usage import Meter, Usage
+
+TEXT = b'data: {"choices": [{"text": "\\"usage\\": {"}], "usage": null}\n\n'
+USAGE = b'data: {"choices": [], "usage": {"prompt_tokens": 3, "completion_tokens": 4}}\n\n'
+BOTH = USAGE.replace(b"[]", b"[{}]")
+DONE = b"data: [DONE]\n\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "sent", "passed"),
+    [
+        (None, TEXT + USAGE + DONE, TEXT + DONE),
+        ({"include_usage": False}, USAGE, b""),
+        ({"include_usage": True}, TEXT + USAGE + DONE, TEXT + USAGE + DONE),
+        ({}, BOTH + USAGE + DONE, BOTH + DONE),
+    ],
+)
+def test_only_a_chunk_that_the_client_did_not_ask_for_is_dropped(options, sent, passed):
+    meter = Meter({"stream": True, "stream_options": options})
+    assert (meter.read_events(sent), meter.usage) == (passed, Usage(3, 4))
+
+
+def test_the_usage_of_each_choice_is_added_up_and_its_prompt_counts_once():
+    meter = Meter({"stream": True, "n": 2})
+    assert (meter.read_events(USAGE + TEXT + USAGE), meter.usage) == (TEXT, Usage(3, 8))
+
+
+@pytest.mark.parametrize("body", [{}, {"stream": "yes"}, {"stream": True, "stream_options": 7}])
+def test_a_whole_or_malformed_request_reaches_its_pod_unchanged(body):
+    assert Meter(body).fields == {}
+
+
+def test_the_choice_of_a_pod_reveals_no_prompt_of_another_salt():
+    first, second = (prefix_hashes({"prompt": "a" * 999, "cache_salt": salt}) for salt in "12")
+    assert first and set(first).isdisjoint(second)
