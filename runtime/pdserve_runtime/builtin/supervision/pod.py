@@ -14,6 +14,7 @@ from pdserve_runtime.builtin.engine.messages import FromEngine, StepReport, Warm
 from pdserve_runtime.builtin.launch import Launch, Stage
 from pdserve_runtime.builtin.options import parse_options
 from pdserve_runtime.builtin.server.api import Api
+from pdserve_runtime.builtin.server.defaults import read_defaults
 from pdserve_runtime.builtin.server.engine_link import EngineLink
 from pdserve_runtime.builtin.server.job import Served
 from pdserve_runtime.builtin.server.timings import Timings
@@ -101,7 +102,8 @@ class BuiltinPod:
         model = launch.open_model()
         tokenizer = ModelTokenizer(model_folder, model.architecture.vocab_size)
         tokenizer.prove()
-        return launch, Served(tokenizer, model.max_length)
+        defaults = read_defaults(model_folder, model.architecture.vocab_size)
+        return launch, Served(tokenizer, model.max_length, defaults)
 
     async def _follow_owner(self, owner: Child[_FromOwner]) -> NoReturn:
         async for message in owner.messages():
