@@ -806,7 +806,7 @@ spec:
                 description: 'Ready: it can serve. Progressing: pods differ from the spec. Degraded: something
                   fails.
 
-                  TransferVerified: present, as Unknown, while pods run whose engine cannot move a canary.'
+                  TransferVerified: present, as Unknown, while pods run that cannot move a canary.'
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63 && self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
           message: 'metadata.name must be a valid Service name: at most 63 lower-case letters, digits

@@ -34,7 +34,7 @@ UNREACHABLE = "Unreachable"
 NO_FAILURE = frozenset({CACHE_NOT_READY, NOT_RUNNING, UNREACHABLE})
 # Reasons of the transfer gate.
 NO_PEER = "NoPeer"
-NOT_CHECKED = "NotChecked"  # the engine cannot move a canary; only fingerprints were compared
+NOT_CHECKED = "NotChecked"  # the pod cannot move a canary; only fingerprints were compared
 FINGERPRINT_MISMATCH = "FingerprintMismatch"
 TRANSFER_FAILED = "TransferFailed"
 TRANSFER_FAILURES = (FINGERPRINT_MISMATCH, TRANSFER_FAILED)

@@ -65,4 +65,4 @@ class Status(StatusModel):
     """The router pods."""
     conditions: Conditions | None = None
     """Ready: it can serve. Progressing: pods differ from the spec. Degraded: something fails.
-    TransferVerified: present, as Unknown, while pods run whose engine cannot move a canary."""
+    TransferVerified: present, as Unknown, while pods run that cannot move a canary."""

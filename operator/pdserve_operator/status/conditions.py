@@ -87,7 +87,7 @@ def build_status(
 
 
 def _unchecked(sets: Sequence[PodSet]) -> Finding | None:
-    """What is not promised while pods serve whose engine cannot move a canary."""
+    """What is not promised while pods serve that cannot move a canary."""
     found = [s for s in sets if any(passed_transfer_gate_as(pod, NOT_CHECKED) for pod in s.active)]
     message = "these pods cannot move a canary, so only their fingerprints were compared"
     if not all(s.abilities.resumes_streams for s in found):
