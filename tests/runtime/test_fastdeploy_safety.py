@@ -130,6 +130,8 @@ def test_the_canary_is_one_request_through_both_engines_and_the_key_reaches_neit
         assert decode.wait_ready().status().abilities.moves_canary
         offer = offer_of(prefill.wait_ready(), KEYED)
         assert offer["incarnation"] == prefill.status().cache.incarnation
+        assert prefill.post(CANARY_OFFER_ROUTE).status_code == 401
+        assert decode.post(CANARY_PULL_ROUTE, **offer).status_code == 401
         assert pull(decode, offer, KEYED) is None
         (first,), (second,) = prefill.received, decode.received
         assert first.partition(":")[0] == second.partition(":")[0] and KEY not in first + second

@@ -76,7 +76,7 @@ def test_the_supervisor_is_a_sidecar_that_holds_nothing_back():
     )
     assert "gpu" not in json.dumps(sidecar["resources"])
     assert {"readinessProbe", "livenessProbe", "lifecycle"} <= runtime.keys()
-    assert sidecar["volumeMounts"] == runtime["volumeMounts"]
+    assert sidecar["volumeMounts"][:-1] == runtime["volumeMounts"], "only the sidecar has the key"
     assert "--served-model-name=-$$(A)" in runtime["command"]
 
 
