@@ -2,17 +2,13 @@
 
 import asyncio
 import signal
-import sys
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 
 import aiohttp
-import uvloop
 from aiohttp import web
 
 from pdserve_runtime.contract import RouterConfig, RouterCounters, RouterStatus, StaticDiscovery
-from pdserve_runtime.errors import FatalError
-from pdserve_runtime.process import logs
-from pdserve_runtime.process.lifecycle import cancel_on_signals, read_config
+from pdserve_runtime.process.lifecycle import cancel_on_signals, read_config, run_and_exit
 from pdserve_runtime.router.api_keys import api_keys
 from pdserve_runtime.router.dispatch.in_turn import Releases
 from pdserve_runtime.router.drain import Drain
@@ -89,9 +85,4 @@ async def serve() -> None:
 
 
 def main() -> None:
-    logs.configure("router")
-    try:
-        with suppress(asyncio.CancelledError):
-            uvloop.run(serve())
-    except FatalError as error:
-        sys.exit(str(error))
+    run_and_exit("router", serve)
