@@ -33,7 +33,8 @@ ADVICE = {
     "ModelNotFound": "Check `model.name`, `model.revision` and the volume. A gated model needs"
     " `model.tokenSecret`.",
     "UnsupportedModel": "Choose a model that the builtin engine runs, or `engine: fastdeploy`.",
-    "InvalidCheckpoint": "Mend the file that is named or copy it again, or correct `speculative.model`.",
+    "InvalidCheckpoint": "Mend the file that is named or copy it again, or correct"
+    " `speculative.model`.",
     "CacheTooLarge": "Lower or remove `cache.size`, or add memory. `pdserve render --explain`"
     " shows what fits.",
     "CacheTooSmall": "Lower `model.maxLength`, use `cache.dtype: block_wise_fp8`, or add memory."
