@@ -10,3 +10,12 @@ modelCache:
   volume:
     persistentVolumeClaim: {claimName: model-cache}
   offline: true
+# Tests call model pods from the node, and kind enforces NetworkPolicies on the node's users other
+# than root. On both clusters, pods see the node at this address.
+networkPolicy:
+  extraClients:
+    - &node {ipBlock: {cidr: 10.244.0.1/32}}
+  scrapers:
+    - *node
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}

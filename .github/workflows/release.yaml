@@ -29,7 +29,7 @@ jobs:
       - name: Push the images
         run: |
           for target in operator runtime runtime-gpu; do
-            docker build --target "$target" --tag "$REGISTRY/$target:$VERSION" .
+            docker buildx build --load --target "$target" --tag "$REGISTRY/$target:$VERSION" .
             docker push "$REGISTRY/$target:$VERSION"
           done
       - name: Push the chart, which names them

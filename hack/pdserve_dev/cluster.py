@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar
 
-from pdserve_dev import caching, commands, conda, images, paths
+from pdserve_dev import caching, commands, conda, images, paths, versions
 from pdserve_dev.commands import Command
-from pdserve_dev.errors import uninterrupted
+from pdserve_dev.errors import ToolError, uninterrupted
 from pdserve_dev.progress import say, step
 
 BACKEND_FILE = paths.STATE / "backend"
@@ -21,7 +21,7 @@ QUICK_CONTROLLERS = {
     "horizontal-pod-autoscaler-sync-period": "1s",
 }
 
-_READY_FILE = paths.STATE / "ready"
+_READY_FILE = paths.STATE / "ready"  # holds the version of Kubernetes
 _LOCK_FILE = paths.CACHE / "cluster.lock"
 
 
@@ -61,9 +61,15 @@ class Cluster(ABC):
 
     def up(self) -> bool:
         """Start the cluster unless it is up, and return whether it had to be started."""
+        version = versions.wanted().minor
         conda.link_clients()
         with caching.locked(_LOCK_FILE):
             if self.is_up():
+                if (running := _READY_FILE.read_text() or versions.DEFAULT.minor) != version:
+                    raise ToolError(
+                        f"the cluster that is up runs Kubernetes {running}, not {version}; "
+                        f"run `make down`, or set {versions.VARIABLE}={running}"
+                    )
                 say("The cluster is already up")
                 return False
             self._remove("Removing what an interrupted run left behind")
@@ -73,7 +79,7 @@ class Cluster(ABC):
                 paths.SHARED.mkdir(exist_ok=True)
                 paths.SHARED.chmod(0o755)
                 self._start()
-                _READY_FILE.touch()
+                _READY_FILE.write_text(version)
             except BaseException:
                 self._remove("Removing the half-started cluster")
                 raise

@@ -6,11 +6,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pdserve_dev import caching, paths
+from pdserve_dev import caching, paths, versions
 from pdserve_dev.errors import ToolError
 from pdserve_dev.progress import step
-
-KUBERNETES_VERSION = "1.34.3"
 
 _DEADLINE_SECONDS = 1200
 
@@ -35,9 +33,8 @@ def install(name: str, specs: Sequence[str]) -> Path:
 
 def link_clients() -> None:
     """Put kubectl and helm in .venv/bin, which make and `hack/cluster run` put first on PATH."""
-    folder = install(
-        "clients", [f"kubernetes-client={KUBERNETES_VERSION}", "kubernetes-helm=3.19.0"]
-    )
+    kubectl = f"kubernetes-client={versions.wanted().conda_release}"
+    folder = install("clients", [kubectl, "kubernetes-helm=3.19.0"])
     _link(folder / "kubectl", "kubectl")
     _link(folder / "helm", "helm")
 

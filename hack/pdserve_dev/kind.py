@@ -8,19 +8,17 @@ from pathlib import Path
 
 import yaml
 
-from pdserve_dev import commands, conda, images, paths
+from pdserve_dev import commands, conda, images, paths, versions
 from pdserve_dev.cluster import QUICK_CONTROLLERS, Cluster
 from pdserve_dev.commands import Command
+from pdserve_dev.errors import ToolError
 from pdserve_dev.progress import say, step, wait_for
 
 _NAME = "pdserve"
 _NODE = f"{_NAME}-control-plane"
 
-# A node image works only with the kind release that published it. It is pinned by digest, because
-# a later release may publish the same tag again.
-_KIND_SPEC = "kubernetes-kind=0.31.0"
-_NODE_DIGEST = "sha256:08497ee19eace7b4b5348db5c6a1591d7752b164530a36f855cb0f2bdcbadd48"
-_NODE_IMAGE = f"kindest/node:v{conda.KUBERNETES_VERSION}@{_NODE_DIGEST}"
+# Without --load, a builder that runs in a container keeps the image to itself.
+_BUILD = ("docker", "buildx", "build", "--load")
 
 # For clients on the node's network, where the port that Docker publishes does not exist.
 _NODE_KUBECONFIG = paths.STATE / "kubeconfig-on-node"
@@ -31,8 +29,15 @@ class KindCluster(Cluster):
 
     @staticmethod
     def obstacle() -> str | None:
-        answers = commands.succeeds(["docker", "version"])
-        return None if answers else "needs a Docker engine (none answers `docker version`)"
+        try:
+            architecture = _docker("version", "--format={{.Server.Arch}}", seconds=20)
+        except ToolError:
+            return "needs a Docker engine (none answers `docker version`)"
+        if architecture != "amd64":
+            return f"needs Docker on amd64 (Paddle has no wheel for {architecture})"
+        if not commands.succeeds(["docker", "buildx", "version"]):
+            return "needs Docker's buildx (the package docker-buildx or docker-buildx-plugin)"
+        return None
 
     def load_images(self, source: Path, tags: Mapping[str, str]) -> dict[str, str]:
         ids = {}
@@ -40,7 +45,7 @@ class KindCluster(Cluster):
             for target, tag in tags.items():
                 with step(f"Building and loading {tag}"):
                     commands.show(
-                        ["docker", "build", *secrets, "--target", target, "--tag", tag, source],
+                        [*_BUILD, *secrets, "--target", target, "--tag", tag, source],
                         seconds=1800,
                         # An attestation would give each build a new id, changed or not.
                         env={**os.environ, "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"},
@@ -58,13 +63,15 @@ class KindCluster(Cluster):
             return command
         # Routes on the host would need root and change the whole machine. Instead a container
         # joins the node's network and runs the command on the host's own files, as this user.
+        # The mount names no propagation: Docker then uses rslave for / where the system allows it,
+        # and a private mount where it does not, as on WSL2.
         return [
             *("docker", "run", "--rm", "--interactive", *(["--tty"] if _on_terminal() else [])),
-            *(f"--network=container:{_NODE}", "--pid=host", "--volume=/:/host:rslave"),
+            *(f"--network=container:{_NODE}", "--pid=host", "--volume=/:/host"),
             "--security-opt=label=disable",
             *(f"--env={name}" for name in self.environment() if name != "KUBECONFIG"),
             f"--env=KUBECONFIG={_NODE_KUBECONFIG}",
-            *("--entrypoint=/usr/sbin/chroot", _NODE_IMAGE),
+            *("--entrypoint=/usr/sbin/chroot", versions.wanted().node_image),
             *(f"--userspec={os.getuid()}:{os.getgid()}", "/host"),
             *("/usr/bin/env", f"--chdir={Path.cwd()}", *command),
         ]
@@ -72,7 +79,8 @@ class KindCluster(Cluster):
     def _start(self) -> None:
         self._stop()  # a node may be left from a run whose cache folder was deleted
         shared = {"hostPath": str(paths.SHARED), "containerPath": str(paths.SHARED)}
-        # kind 0.31 writes kubeadm's v1beta3, in which extraArgs is a map.
+        image = versions.wanted().node_image
+        # Our releases of kind write kubeadm's v1beta3, in which extraArgs is a map.
         patch = {
             "kind": "ClusterConfiguration",
             "controllerManager": {"extraArgs": QUICK_CONTROLLERS},
@@ -80,7 +88,7 @@ class KindCluster(Cluster):
         config = {
             "apiVersion": "kind.x-k8s.io/v1alpha4",
             "kind": "Cluster",
-            "nodes": [{"role": "control-plane", "image": _NODE_IMAGE, "extraMounts": [shared]}],
+            "nodes": [{"role": "control-plane", "image": image, "extraMounts": [shared]}],
             "kubeadmConfigPatches": [yaml.safe_dump(patch)],
         }
         config_file = paths.STATE / "kind.yaml"
@@ -109,13 +117,13 @@ class KindCluster(Cluster):
 
 
 def _kind(*arguments: str, seconds: float) -> None:
-    kind = conda.install("kind", [_KIND_SPEC]) / "kind"
+    kind = conda.install("kind", [f"kubernetes-kind={versions.wanted().kind_release}"]) / "kind"
     environment = {**os.environ, "KIND_EXPERIMENTAL_PROVIDER": "docker"}
     commands.show([kind, *arguments, f"--name={_NAME}"], seconds=seconds, env=environment)
 
 
-def _docker(*arguments: str) -> str:
-    return commands.output(["docker", *arguments]).strip()
+def _docker(*arguments: str, seconds: float = 120) -> str:
+    return commands.output(["docker", *arguments], seconds=seconds).strip()
 
 
 def _engine_shares_this_kernel() -> bool:

@@ -4,7 +4,7 @@ import socket
 import urllib.error
 import urllib.request
 
-from pdserve_dev import commands, paths, virtualenv
+from pdserve_dev import commands, machine, paths, virtualenv
 from pdserve_dev.demo import chat
 from pdserve_dev.errors import ToolError
 from pdserve_dev.progress import step, wait_for
@@ -14,6 +14,7 @@ _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def run() -> None:
+    machine.require_paddle_support("the demo with no cluster")
     virtualenv.install("cpu")
     port = _free_port()
     url = f"http://127.0.0.1:{port}"

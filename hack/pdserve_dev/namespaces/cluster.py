@@ -1,6 +1,7 @@
 """Starting, entering and stopping the node, from outside it."""
 
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -9,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from pdserve_dev import caching, commands, paths
+from pdserve_dev import caching, commands, paths, versions
 from pdserve_dev.cluster import Cluster
 from pdserve_dev.commands import Command
 from pdserve_dev.errors import ToolError, uninterrupted
@@ -27,6 +28,8 @@ class NamespaceCluster(Cluster):
     def obstacle() -> str | None:
         if sys.platform != "linux" or os.geteuid() != 0:
             return "needs root on Linux"
+        if platform.machine() != "x86_64":
+            return f"needs x86_64 (Paddle has no wheel for {platform.machine()})"
         if shutil.which("apt-get") is None:
             return "needs apt"
         if not commands.succeeds(["unshare", "--net", "--mount", "--pid", "--fork", "true"]):
@@ -79,6 +82,7 @@ class NamespaceCluster(Cluster):
             "XDG_CACHE_HOME": str(paths.CACHE.parent),
             "KUBECONFIG": str(paths.KUBECONFIG),
             "HOME": str(paths.STATE),
+            versions.VARIABLE: versions.wanted().minor,
         }
         # The launcher ends once it has recorded the id of process 1, which `_stop` needs.
         with uninterrupted(), layout.INIT_LOG.open("w") as log:

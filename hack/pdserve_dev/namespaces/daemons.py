@@ -133,6 +133,7 @@ def proxy() -> list[str]:
     flags = {
         "kubeconfig": kubeconfig("kube-proxy"),
         "proxy-mode": "nftables",
+        "feature-gates": "NFTablesProxyMode=true",  # it is off by default before 1.31
         "cluster-cidr": layout.POD_NETWORK,
         "oom-score-adj": 0,
         # With zeros, kube-proxy leaves the machine's conntrack settings alone.

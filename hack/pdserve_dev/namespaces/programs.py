@@ -6,16 +6,10 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from pdserve_dev import caching, commands, conda, paths
+from pdserve_dev import caching, commands, conda, paths, versions
 from pdserve_dev.progress import step
 
-_CONDA_SPECS = (
-    f"kubernetes-server={conda.KUBERNETES_VERSION}",
-    f"kubernetes-node={conda.KUBERNETES_VERSION}",
-    "etcd=3.4.16",
-    "coredns=1.8.4",
-    "openssl=3",
-)
+_CONDA_SPECS = ("etcd=3.4.16", "coredns=1.8.4", "openssl=3")
 _APT_PACKAGES = (
     *("containerd", "runc", "containernetworking-plugins", "nftables", "iproute2"),
     *("busybox-static", "buildah", "debootstrap", "debian-archive-keyring", "wget", "patchelf"),
@@ -26,14 +20,13 @@ APT_ROOT = paths.TOOLS / f"apt-{caching.digest(_APT_PACKAGES)}"
 
 
 def install() -> None:
-    conda.install("servers", _CONDA_SPECS)
+    _servers()
     system = Path("/etc/os-release").read_text()
     caching.once(APT_ROOT.with_suffix(".stamp"), system, _unpack_apt_packages)
 
 
 def environment() -> dict[str, str]:
-    servers = conda.install("servers", _CONDA_SPECS)
-    ours = [servers, *(APT_ROOT / folder for folder in _BIN_FOLDERS), paths.VENV_BIN]
+    ours = [_servers(), *(APT_ROOT / folder for folder in _BIN_FOLDERS), paths.VENV_BIN]
     search_path = [*map(str, ours), *os.get_exec_path(), "/usr/sbin", "/sbin"]
     return {**os.environ, "PATH": os.pathsep.join(search_path)}
 
@@ -41,6 +34,12 @@ def environment() -> dict[str, str]:
 def new_packages(simulation: str) -> list[str]:
     """The packages that `apt-get --simulate install` would add, without those it would upgrade."""
     return re.findall(r"^Inst (\S+) \(", simulation, re.MULTILINE)
+
+
+def _servers() -> Path:
+    release = versions.wanted().conda_release
+    kubernetes = (f"kubernetes-server={release}", f"kubernetes-node={release}")
+    return conda.install("servers", (*kubernetes, *_CONDA_SPECS))
 
 
 def _unpack_apt_packages() -> None:

@@ -3,7 +3,7 @@
 import pytest
 
 from pdserve_dev import cluster as cluster_module
-from pdserve_dev import conda, paths
+from pdserve_dev import conda, paths, versions
 from pdserve_dev.cluster import Cluster
 from pdserve_dev.errors import ToolError
 
@@ -45,6 +45,18 @@ def cluster(tmp_path, monkeypatch):
 def test_up_starts_once(cluster):
     assert [cluster.up(), cluster.up()] == [True, False]
     assert cluster.calls == ["start"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"), [("1.30", "runs Kubernetes 1.34, not 1.30"), ("1.2", "1.30 or 1.34")]
+)
+def test_no_other_kubernetes_is_used_than_the_one_asked_for(cluster, monkeypatch, asked, message):
+    monkeypatch.delenv(versions.VARIABLE, raising=False)
+    cluster.up()
+    monkeypatch.setenv(versions.VARIABLE, asked)
+    with pytest.raises(ToolError, match=message):
+        cluster.up()
+    assert cluster.is_up()
 
 
 def test_up_clears_a_cluster_that_was_killed(cluster):
