@@ -64,6 +64,7 @@ spec:
             type: object
           spec:
             description: What to serve, and on what.
+            x-kubernetes-preserve-unknown-fields: true
             required:
             - model
             type: object
@@ -189,6 +190,7 @@ spec:
               rule: self.prefill.replicas == 0 || (self.prefill.gpus == 0) == (self.decode.gpus == 0)
             properties:
               model:
+                x-kubernetes-preserve-unknown-fields: true
                 required:
                 - name
                 type: object
@@ -230,6 +232,7 @@ spec:
                     description: 'fastdeploy only: a weight type such as wint8, or dense/experts, such
                       as wint8/wint4.'
                   tokenSecret:
+                    x-kubernetes-preserve-unknown-fields: true
                     required:
                     - name
                     type: object
@@ -264,6 +267,7 @@ spec:
                 type: string
                 description: The image of the model pods; by default the chart's CPU or GPU runtime image.
               prefill:
+                x-kubernetes-preserve-unknown-fields: true
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .resources
@@ -286,6 +290,7 @@ spec:
                     minimum: 0
                     type: integer
                   resources:
+                    x-kubernetes-preserve-unknown-fields: true
                     type: object
                     default: {}
                     description: 'Requests and limits of the `runtime` container, GPUs aside. CPU and
@@ -323,12 +328,14 @@ spec:
                     maxItems: 100
                     type: array
                   podTemplate:
+                    x-kubernetes-preserve-unknown-fields: true
                     type: object
                     default: {}
                     description: A strategic merge over the generated pod. It cannot remove our labels,
                       gates or probes.
                     properties:
                       metadata:
+                        x-kubernetes-preserve-unknown-fields: true
                         type: object
                         default: {}
                         description: Labels and annotations for each pod.
@@ -352,6 +359,7 @@ spec:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
               decode:
+                x-kubernetes-preserve-unknown-fields: true
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .resources
@@ -373,6 +381,7 @@ spec:
                     minimum: 0
                     type: integer
                   resources:
+                    x-kubernetes-preserve-unknown-fields: true
                     type: object
                     default: {}
                     description: 'Requests and limits of the `runtime` container, GPUs aside. CPU and
@@ -410,12 +419,14 @@ spec:
                     maxItems: 100
                     type: array
                   podTemplate:
+                    x-kubernetes-preserve-unknown-fields: true
                     type: object
                     default: {}
                     description: A strategic merge over the generated pod. It cannot remove our labels,
                       gates or probes.
                     properties:
                       metadata:
+                        x-kubernetes-preserve-unknown-fields: true
                         type: object
                         default: {}
                         description: Labels and annotations for each pod.
@@ -439,6 +450,7 @@ spec:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
               cache:
+                x-kubernetes-preserve-unknown-fields: true
                 type: object
                 default: {}
                 description: The KV cache of each model pod.
@@ -464,6 +476,7 @@ spec:
                     description: Bytes per pod, such as 8Gi; by default what the weights and activations
                       leave free.
               speculative:
+                x-kubernetes-preserve-unknown-fields: true
                 required:
                 - method
                 type: object
@@ -504,6 +517,7 @@ spec:
                     minimum: 1
                     type: integer
               transfer:
+                x-kubernetes-preserve-unknown-fields: true
                 type: object
                 default: {}
                 description: How KV moves between pods.
@@ -517,6 +531,7 @@ spec:
                     description: 'What carries KV to decode: zmq (the default) or nixl for builtin, rdma
                       for fastdeploy.'
               router:
+                x-kubernetes-preserve-unknown-fields: true
                 type: object
                 default: {}
                 description: The OpenAI endpoint, which pairs a prefill and a decode pod for each request.
@@ -528,6 +543,7 @@ spec:
                     minimum: 0
                     type: integer
                   resources:
+                    x-kubernetes-preserve-unknown-fields: true
                     type: object
                     default: {}
                     description: Requests and limits of the `router` container; by default a request of
@@ -550,12 +566,14 @@ spec:
                           pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)(m|k|[MGTPE]|[KMGTPE]i|[eE][0-9]{1,2})?$
                           x-kubernetes-int-or-string: true
                   podTemplate:
+                    x-kubernetes-preserve-unknown-fields: true
                     type: object
                     default: {}
                     description: A strategic merge over the generated pod. It cannot remove our labels
                       or probes.
                     properties:
                       metadata:
+                        x-kubernetes-preserve-unknown-fields: true
                         type: object
                         default: {}
                         description: Labels and annotations for each pod.
@@ -587,6 +605,7 @@ spec:
                     minimum: 0
                     type: integer
                   service:
+                    x-kubernetes-preserve-unknown-fields: true
                     type: object
                     default: {}
                     description: The Service that clients call. It has the resource's name, and port 8000.
@@ -606,6 +625,7 @@ spec:
                         additionalProperties:
                           type: string
                   apiKeySecret:
+                    x-kubernetes-preserve-unknown-fields: true
                     required:
                     - name
                     type: object
@@ -639,6 +659,7 @@ spec:
                 minimum: 0
                 type: integer
               rollout:
+                x-kubernetes-preserve-unknown-fields: true
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .maxUnavailable

@@ -56,6 +56,7 @@ spec:
             type: object
           spec:
             description: What to scale, and to what.
+            x-kubernetes-preserve-unknown-fields: true
             required:
             - deployment
             - role

@@ -4,4 +4,4 @@ description: An operator for LLM serving with prefill and decode on separate pod
 type: application
 version: 0.2.0
 appVersion: 0.2.0
-kubeVersion: ">=1.29.0-0"
+kubeVersion: ">=1.30.0-0"

@@ -45,7 +45,8 @@ networkPolicy:
   extraClients: []
 
 admissionPolicy:
-  # Lets only those who may create Services expose a router beyond the cluster. Cluster-scoped.
+  # Refuses misspelt fields, and lets only those who may create Services expose a router beyond
+  # the cluster. Cluster-scoped.
   enabled: true
 
 monitoring:

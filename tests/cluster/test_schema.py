@@ -1,12 +1,17 @@
 """The CRD, as the real API server takes it."""
 
 import json
+import re
+import subprocess
+from functools import reduce
 
 import pytest
 import yaml
 
 from pdserve_cli.manifest import load_deployment
 from pdserve_operator.api import PDDeployment
+from pdserve_operator.api.crd import custom_resource_definitions
+from pdserve_operator.objects import name_of
 from tests.unit.cli.saved_manifests import SAME_MEANING, WITH_SCALARS
 from tests.unit.operator.api.invalid_specs import FASTDEPLOY, INVALID_NAMES, INVALID_SPECS
 from tests.unit.operator.builders import REPO, manifest
@@ -14,15 +19,24 @@ from tests.unit.operator.builders import REPO, manifest
 STORED = sorted(REPO.glob("tests/unit/compatibility/stored/*/resources.yaml"))
 
 
-def dry_run(cluster, resource):
+def dry_run(cluster, resource, *flags):
     resource["metadata"]["namespace"] = "default"
     arguments = ("create", "--dry-run=server", "--output=json", "--filename=-")
-    return cluster.kubectl(*arguments, stdin=resource, check=False)
+    return cluster.kubectl(*arguments, *flags, stdin=resource, check=False)
 
 
 def test_the_crd_applies_client_side_twice(cluster):
     cluster.kubectl("apply", "--filename", REPO / "crds")
     assert "unchanged" in cluster.kubectl("apply", "--filename", REPO / "crds").stdout
+
+
+def test_helm_template_gives_the_objects_that_helm_installed(cluster):
+    def objects(*command):
+        text = subprocess.check_output(["helm", *command, "--namespace=pdserve-system"], timeout=60)
+        return sorted(json.dumps(obj, sort_keys=True) for obj in yaml.safe_load_all(text) if obj)
+
+    chart = ("pdserve", REPO / "charts/pdserve", f"--values={REPO / 'hack/dev-values.yaml'}")
+    assert objects("template", *chart) == objects("get", "manifest", "pdserve")
 
 
 def test_kubectl_explains_a_field(cluster):
@@ -34,6 +48,33 @@ def test_an_invalid_spec_is_refused_by_field(cluster, spec, field):
     result = dry_run(cluster, manifest("refused", **spec))
     assert result.returncode != 0
     assert field in result.stderr
+
+
+def paths_of_objects(schema, path=()):
+    if "properties" in schema:
+        yield path
+        for name, field in schema["properties"].items():
+            yield from paths_of_objects(field, (*path, name))
+
+
+@pytest.mark.parametrize("crd", custom_resource_definitions(), ids=name_of)
+def test_a_typo_is_refused_by_its_path_at_every_depth(cluster, crd):
+    """That holds too for a client that asks for no validation, as Helm does."""
+    kind, secret = crd["spec"]["names"]["kind"], {"name": "any"}
+    whole = manifest(
+        model={"name": "org/model", "tokenSecret": dict(secret)},
+        speculative={"method": "ngram"},
+        router={"apiKeySecret": dict(secret)},
+    )
+    if kind == "PDScaler":
+        whole |= {"kind": kind, "spec": {"deployment": "chat", "role": "decode"}}
+    schema = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
+    paths = list(paths_of_objects(schema, ("spec",)))
+    for path in paths:
+        reduce(lambda obj, name: obj.setdefault(name, {}), path, whole)["typo"] = 1
+    refusal = dry_run(cluster, whole, "--validate=false").stderr
+    named = re.findall(r'unknown field "(.*?)"', refusal)
+    assert sorted(named) == sorted(".".join((*path, "typo")) for path in paths), refusal
 
 
 @pytest.mark.parametrize("name", INVALID_NAMES)

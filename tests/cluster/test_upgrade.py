@@ -1,4 +1,4 @@
-"""An upgrade under load, from the previous release's own images and chart to this checkout.
+"""An upgrade under load from the previous release's own images and chart, and a rollback.
 
 It acts and looks only through kubectl, helm and HTTP, so it holds for any pair of releases.
 hack/pdserve_dev/previous_release.py says which release is the previous one.
@@ -59,7 +59,7 @@ def previous_release(cluster):
         cluster.kubectl("wait", "--for=condition=Established", "--filename", source / "crds")
         check_crds_are_those_of(cluster, source)
         yield
-    finally:  # this changes nothing if the test got as far as its upgrade
+    finally:
         helm_release(cluster, "upgrade --install", REPO, TAGS)
 
 
@@ -137,6 +137,9 @@ def test_an_upgrade_from_the_previous_release(cluster, previous_release, space, 
     wait_metric(space, "0", lambda value: value == 0)
     assert space.complete_from_a_pull() == answer
 
+    check_the_documented_rollback_serves_again(cluster, space)
+    assert space.complete_from_a_pull() == answer
+
 
 def check_the_upgrade_replaces_only_routers(cluster, space, models):
     before = lives(space, *MODEL_ROLES)
@@ -175,3 +178,15 @@ def check_an_edit_to_one_role_rolls_both_and_no_router(space, models):
         space.wait_serving()
     assert load.answers.keys() == {"tiny"}
     assert lives(space, "router") == routers
+
+
+def check_the_documented_rollback_serves_again(cluster, space):
+    cluster.helm("rollback", "pdserve")
+    cluster.wait_for_operators()
+    space.edit(rollout={"restartedAt": "after the rollback"})
+    previous = [PREVIOUS_TAGS["runtime"]] * 2 + [PREVIOUS_TAGS["operator"]]
+    wait_for(
+        "every pod to have its previous image",
+        lambda: images(model_pods(space) + space.children("pods", "router")) == previous,
+    )
+    space.wait_serving()

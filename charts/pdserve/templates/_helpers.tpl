@@ -46,8 +46,3 @@ networkPolicy:
       podSelector:
         matchLabels: {{- include "pdserve.selector" . | nindent 10 }}
 {{- end }}
-
-{{- define "pdserve.hasAdmissionPolicy" -}}
-{{- $served := .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy" -}}
-{{- if and .Values.admissionPolicy.enabled $served }}true{{ end -}}
-{{- end }}

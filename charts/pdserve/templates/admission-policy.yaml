@@ -1,4 +1,4 @@
-{{- if include "pdserve.hasAdmissionPolicy" . }}
+{{- if .Values.admissionPolicy.enabled }}
 {{- $name := printf "%s-%s-services" .Release.Namespace .Release.Name }}
 # Without this policy, the operator would open a node port or order a load balancer
 # for a user who has no right to create Services.

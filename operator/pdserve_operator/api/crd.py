@@ -76,7 +76,7 @@ def _root(
             "apiVersion": {"type": "string"},
             "kind": {"type": "string"},
             "metadata": {"type": "object"},
-            "spec": {"description": purpose, **_schema_of(spec)},
+            "spec": {"description": purpose, **_keeping_unknown_fields(_schema_of(spec))},
             "status": {"description": "What the operator observes.", **_schema_of(status)},
         },
     }
@@ -115,6 +115,19 @@ def _definition(
 def _schema_of(model: type[BaseModel]) -> Object:
     schema = model.model_json_schema()
     return _structural(schema, schema.pop("$defs", {}))
+
+
+def _keeping_unknown_fields(node: Object) -> Object:
+    """A rollback puts this schema over resources of a later release, and must not prune them.
+
+    The setting is not inherited by a field that has a schema, so every object gets it.
+    """
+    if "items" in node:
+        return node | {"items": _keeping_unknown_fields(node["items"])}
+    if "properties" not in node:
+        return node
+    fields = {name: _keeping_unknown_fields(field) for name, field in node["properties"].items()}
+    return {"x-kubernetes-preserve-unknown-fields": True} | node | {"properties": fields}
 
 
 def _structural(node: Object, definitions: Object) -> Object:

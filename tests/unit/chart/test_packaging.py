@@ -1,6 +1,7 @@
 """The generated CRD, and the chart as helm renders it."""
 
 import json
+import re
 import subprocess
 import sys
 from importlib.metadata import version
@@ -9,6 +10,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from pdserve_dev import versions
+from pdserve_dev.namespaces import layout
 from pdserve_operator import render
 from pdserve_operator.api import Defaults
 from pdserve_operator.api.crd import custom_resource_definitions
@@ -22,7 +25,7 @@ def run(*command, stdin=None):
     return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=60)
 
 
-def helm_template(values):
+def helm_template(values, *flags):
     chart = REPO / "charts/pdserve"
     return run(
         HELM,
@@ -31,6 +34,7 @@ def helm_template(values):
         chart,
         "--namespace=pdserve-system",
         "--values=-",
+        *flags,
         stdin=json.dumps(values),
     )
 
@@ -84,9 +88,36 @@ def test_the_chart_holds_the_crds_and_keeps_them_on_uninstall():
 
 
 def test_an_install_for_one_namespace_has_nothing_cluster_wide():
-    objects = chart_objects(watchNamespace="team", crds={"install": False})
+    objects = chart_objects(
+        watchNamespace="team", crds={"install": False}, admissionPolicy={"enabled": False}
+    )
     assert {obj["metadata"]["namespace"] for obj in objects} == {"pdserve-system", "team"}
     assert "--namespace=team" in operator_pod(objects)["containers"][0]["args"]
+
+
+def test_the_objects_do_not_depend_on_what_helm_knows_of_the_cluster():
+    """`helm template`, which Argo CD runs, can ask a cluster nothing."""
+    for template in (REPO / "charts/pdserve/templates").iterdir():
+        assert not re.search(r"\.Capabilities|\blookup\b|\.Release\.Is", template.read_text())
+    objects = list(yaml.safe_load_all(helm_template({}, "--kube-version=1.34.3").stdout))
+    policies = set(map(name_of, of_kind(objects, "ValidatingAdmissionPolicy")))
+    bindings = of_kind(objects, "ValidatingAdmissionPolicyBinding")
+    assert "pdserve-system-pdserve-services" in policies
+    assert {binding["spec"]["policyName"] for binding in bindings} == policies
+
+
+def test_the_oldest_kubernetes_that_the_chart_accepts_is_one_that_the_tests_can_run():
+    assert helm_template({}, f"--kube-version={versions.OLDEST.minor}.0-gke.1").returncode == 0
+    assert ">=1.30" in helm_template({}, "--kube-version=1.29.14").stderr
+
+
+def test_the_development_values_admit_the_node_to_every_port_that_tests_call():
+    values = yaml.safe_load((REPO / "hack/dev-values.yaml").read_text())
+    chart = Defaults.model_validate(defaults_of(chart_objects(**values)))
+    (policy,) = of_kind(render.children(deployment(), chart), "NetworkPolicy")
+    node = {"ipBlock": {"cidr": f"{layout.NODE_IP}/32"}}
+    rules = [rule for rule in policy["spec"]["ingress"] if node in rule["from"]]
+    assert {port["port"] for rule in rules for port in rule["ports"]} >= {8000, 8002, "metrics"}
 
 
 def test_render_and_the_chart_have_the_same_defaults():
