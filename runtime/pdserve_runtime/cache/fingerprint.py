@@ -43,13 +43,12 @@ def hash_weights(model: Model, report: OnProgress = lambda _: None) -> WeightHas
 
 
 def identity(
-    model: Model, layout: Layout, device: Device, backend: str, hashes: WeightHashes | None = None
+    model: Model, layout: Layout, device: Device, backend: str, hashes: WeightHashes
 ) -> Identity:
     """What two engines must share, named as a user knows it, with causes before effects.
 
     The block count is left out, so that pods with different memory still pair.
     """
-    hashes = hashes or hash_weights(model)
     tensors = [(t.name, t.kind, t.dtype, t.shape[1:]) for t in layout.tensors]
     fields = {
         "format version": FORMAT_VERSION,

@@ -21,7 +21,13 @@ from pdserve_runtime.builtin.transfer.source import Source
 from pdserve_runtime.builtin.transfer.zmq_backend import ZmqBackend
 from pdserve_runtime.cache.arena import Arena, Handle
 from pdserve_runtime.cache.devices import allocate_arena, find_memory
-from pdserve_runtime.cache.fingerprint import FORMAT_VERSION, fingerprint, hash_weights, identity
+from pdserve_runtime.cache.fingerprint import (
+    FORMAT_VERSION,
+    fingerprint,
+    hash_weights,
+    identity,
+    text_identity,
+)
 from pdserve_runtime.cache.layout import Layout
 from pdserve_runtime.cache.messages import Hello, Manifest, MoveCanary, ToOwner
 from pdserve_runtime.cache.sizing import size_cache
@@ -49,8 +55,9 @@ def main(launch: Launch, supervisor: socket.socket) -> None:
         listener = stack.enter_context(_listen(launch.attach_socket))
         model = launch.open_model()
         layout = size_cache(model, config, options.prefill_chunk, find_memory(config))
+        text = text_identity(launch.model_folder)
         hashes = hash_weights(model, lambda share: report(supervisor, f"hashing weights: {share}"))
-        fields = identity(model, layout, config.device, config.transfer_backend, hashes)
+        fields = identity(model, layout, config.device, config.transfer_backend, hashes) | text
         report(supervisor, "planned")
 
         arena = stack.enter_context(closing(allocate_arena(config.device, layout.nbytes)))

@@ -23,6 +23,12 @@ from pdserve_runtime.builtin.supervision.canary import CanaryLink
 from pdserve_runtime.builtin.supervision.child import Child, start_child
 from pdserve_runtime.builtin.supervision.state import BuiltinState
 from pdserve_runtime.cache.devices import find_memory
+from pdserve_runtime.cache.fingerprint import (
+    Identity,
+    architecture_identity,
+    check_same,
+    text_identity,
+)
 from pdserve_runtime.cache.messages import CanaryMoved, Manifest
 from pdserve_runtime.checkpoint.hub import WEIGHT_FILES, fetch_files, fetch_model, resolve_commits
 from pdserve_runtime.contract import PodConfig
@@ -57,6 +63,7 @@ class BuiltinPod:
             config.model.served_name, capacity, options.backlog_mib << 20, self._timings
         )
         self._canary = CanaryLink()
+        self._loaded: Identity = {}  # of the files that this process has read
 
     def routes(self) -> list[web.RouteDef]:
         return counted(self.state, self._api.routes() + self._canary.routes())
@@ -100,6 +107,8 @@ class BuiltinPod:
             attach_socket=folder / "cache.sock",
         )
         model = launch.open_model()
+        # These files are hashed here before they are read, and by the owner after.
+        self._loaded = architecture_identity(model) | text_identity(model_folder)
         tokenizer = ModelTokenizer(model_folder, model.architecture.vocab_size)
         tokenizer.prove()
         defaults = read_defaults(model_folder, model.architecture.vocab_size)
@@ -111,6 +120,7 @@ class BuiltinPod:
                 case Stage():
                     self.state.set_stage("owner", _OWNER_STAGES.get(message.name, message.name))
                 case Manifest():
+                    check_same(message, self._loaded)
                     self._canary.open(owner.channel.send, message.incarnation)
                     self._api.incarnation = message.incarnation
                     self.state.cache_ready(message)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pdserve_runtime.builtin.transfer import wire
-from pdserve_runtime.cache.fingerprint import fingerprint, identity
+from pdserve_runtime.cache.fingerprint import fingerprint, hash_weights, identity
 from pdserve_runtime.cache.layout import plan_layout
 from pdserve_runtime.cache.sizing import MIB, Memory, reserve_bytes, size_cache, weight_bytes
 from pdserve_runtime.checkpoint.model import Model
@@ -77,7 +77,7 @@ def test_the_fingerprint_covers_meaning_but_not_size(tmp_path):
         )
         model = Model.open(folder, mtp, max_length)
         layout = plan_layout(model, CacheSettings(**cache or {}), device, blocks)
-        return fingerprint(identity(model, layout, device, "zmq"))
+        return fingerprint(identity(model, layout, device, "zmq", hash_weights(model)))
 
     assert of("base") == of("copy", blocks=9, max_length=100)
     different = [

@@ -1,0 +1,78 @@
+"""A stock engine's identity covers every byte that it may read, and equal copies share it."""
+
+import os
+import shutil
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from pdserve_runtime.contract.fastdeploy import FastDeploySettings
+from pdserve_runtime.errors import FatalError
+from pdserve_runtime.sidecar.fastdeploy.identity import Checkpoint
+from pdserve_runtime.sidecar.model_files import changed_between
+from tests.support.fastdeploy_pods import fastdeploy_config
+
+FIELDS = {
+    "model.safetensors": "weights",
+    "rank0/model_state.pdparams": "weights",
+    "mtp/model.safetensors": "MTP weights",
+    "mtp/config.json": "MTP weights",
+    "tokenizer.json": "tokenizer.json",
+    "tokenizer.model": "tokenizer.model",
+    "chat_template.jinja": "chat_template.jinja",
+    "generation_config.json": "generation_config.json",
+    "scales/kv_cache_scale.json": "other files",
+    "tokenization_custom.py": "other files",
+}
+
+
+def write(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return folder
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    return write(tmp_path / "model", dict.fromkeys(FIELDS, bytes(100_000)) | {"config.json": b"{}"})
+
+
+def identity(folder):
+    config = fastdeploy_config(folder, "decode", speculative={"method": "mtp"})
+    server = SimpleNamespace(alive=True, start_time=time.time())
+    return Checkpoint(config, FastDeploySettings(**config.engine_settings), server).identity()
+
+
+@pytest.mark.parametrize(("file", "field"), FIELDS.items())
+def test_one_byte_of_any_file_is_named(model, file, field):
+    before = identity(model)
+    (model / file).write_bytes(bytes(3000) + b"1" + bytes(96_999))
+    assert [name for name, value in identity(model).items() if before[name] != value] == [field]
+
+
+def test_equal_copies_are_equal(model, tmp_path):
+    copy = shutil.copytree(model, tmp_path / "copy")
+    clutter = [".git/lfs/a.safetensors", ".cache/huggingface/x.metadata", "._model.safetensors"]
+    clutter += ["__pycache__/a.pyc", "lost+found/1", "README.md", "mtp/.DS_Store"]
+    write(copy, dict.fromkeys(clutter, b"x") | {"config.json": b'{"_name_or_path": "/here"}\r\n'})
+    for name in ("model.safetensors", "scales"):
+        (copy / name).symlink_to((copy / name).rename(tmp_path / name))
+    (copy / "rank0/up").symlink_to("..")
+    os.mkfifo(copy / "pipe")
+    assert list(identity(copy).items()) == list(identity(model).items())
+
+
+def test_a_broken_link_is_not_an_absent_file(model):
+    (model / "vocab.json").symlink_to("gone")
+    with pytest.raises(FatalError, match=r"InvalidCheckpoint: .*vocab.json: a link to gone"):
+        identity(model)
+
+
+def test_a_link_above_the_folder_counts_as_a_change(model, tmp_path):
+    (link := tmp_path / "current").symlink_to(model)
+    made = link.lstat().st_ctime
+    assert link in changed_between(link / "mtp", made - 1e-3, made)
+    assert changed_between(link / "mtp", made + 1, made + 2) == []
