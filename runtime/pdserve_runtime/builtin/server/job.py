@@ -26,7 +26,7 @@ from pdserve_runtime.web.resume import Origin, Sent
 class Served:
     tokenizer: ModelTokenizer
     max_length: int
-    defaults: ModelDefaults = field(default_factory=ModelDefaults)
+    defaults: ModelDefaults
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
