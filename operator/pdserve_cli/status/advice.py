@@ -17,7 +17,10 @@ ADVICE = {
     " again, or remove it to run without it.",
     "ChildRejected": "The API server refuses what the spec renders to, usually because of"
     " `podTemplate`. `pdserve render FILE` finds typos in it.",
-    "NameConflict": "Another object has a child's name. Remove it, or rename the PDDeployment.",
+    "NameConflict": (
+        "Another object has a name that pdserve needs. Remove it or, unless it is the Secret of pod"
+        " keys, rename the PDDeployment."
+    ),
     "PodCreateFailed": "Admission refuses the pod. Check quotas, Pod Security and the priority"
     " class.",
     "InsufficientGPU": "Free or add a GPU, and check the device plugin. In a rollout, set"
