@@ -77,6 +77,7 @@ def _programs(deployment: PDDeployment, port: int, pod_key_file: str) -> list[Pr
             | {
                 "port": pod_port,
                 "transfer_port": 0,
+                "served_fingerprint_file": None,
                 "memory_limit": None if limit is None else to_bytes(limit),
             }
         )

@@ -65,7 +65,7 @@ class FastDeployPod(ModelPod):
             update={"deployment": "", "host": HOST, "port": free_port(), "admin_port": None}
             | {"engine_settings": self.settings.model_dump()}
             | {"revision": revision or config.revision}
-            | {"pod_key_file": key_file and str(key_file)}
+            | {"pod_key_file": key_file and str(key_file), "served_fingerprint_file": None}
         )
         self.signal = signal_path(self.settings.ports.engine_queue)
         self.sockets = queue_sockets(self.settings.ports)

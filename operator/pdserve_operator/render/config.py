@@ -4,6 +4,7 @@ from pdserve_operator.api import PDDeployment
 from pdserve_operator.api.names import MODEL_ROLES
 from pdserve_operator.api.quantity import to_bytes
 from pdserve_operator.render import hashes
+from pdserve_operator.render.base_pod import SCRATCH
 from pdserve_operator.render.keys import API_KEY_FILE, POD_KEY_FILE
 from pdserve_operator.render.metadata import role_name
 from pdserve_runtime.contract import (
@@ -44,6 +45,7 @@ def pod_config(deployment: PDDeployment, role: Role, revision: str | None = None
         transfer_backend=spec.transport,
         admin_port=ADMIN_PORT,
         pod_key_file=POD_KEY_FILE,
+        served_fingerprint_file=f"{SCRATCH}/served-fingerprint",
         startup_timeout_seconds=spec.startup_timeout_seconds,
         drain_timeout_seconds=spec.drain_timeout_seconds,
     )

@@ -88,6 +88,7 @@ class PodConfig(Listener):
     # "container" reads the cgroup, which also sees limits that admission added. None: no limit.
     memory_limit: Literal["container"] | int | None = "container"
     transfer_port: int = TRANSFER_PORT  # 0: any free port
+    served_fingerprint_file: str | None = None  # outlives the container; None outside a pod
     engine_settings: dict[str, Any] = {}  # read only by that engine's own modules
 
     @field_validator("engine")

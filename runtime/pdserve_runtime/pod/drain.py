@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler
 
 from pdserve_runtime.pod.state import PodState
 from pdserve_runtime.process.lifecycle import cancel_on_signals
-from pdserve_runtime.web.errors import draining
+from pdserve_runtime.web.errors import draining, not_ready
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,8 @@ def counted(state: PodState, routes: list[web.RouteDef]) -> list[web.RouteDef]:
         async def handle(request: web.Request) -> web.StreamResponse:
             if state.draining:
                 raise draining()
+            if state.files_changed:
+                raise not_ready(state.stage)
             with state.busy():
                 response = await handler(request)
                 if not response.prepared:  # send it now, or the drain could end before it is sent

@@ -21,9 +21,12 @@ from pdserve_runtime.contract import (
 )
 from pdserve_runtime.contract.engines import ENGINES
 from pdserve_runtime.errors import FatalError
+from pdserve_runtime.pod.served import ServedFingerprint
 from pdserve_runtime.process.redaction import redact
 
 log = logging.getLogger(__name__)
+
+_FILES_CHANGED = "the model's files differ from those that this pod served; replace the pod"
 
 
 class PodState:
@@ -39,6 +42,7 @@ class PodState:
         self._was_ready = self._stopping = self._failed = False
         self._cause: Failure | None = None
         self._cache: CacheStatus | None = None
+        self._served = ServedFingerprint(config.served_fingerprint_file)
         self._commits: Commits | None = None
         self._boot = secrets.token_hex(4)
         self._changes = 0
@@ -56,7 +60,7 @@ class PodState:
             return "Stopping"
         if self.draining:
             return "Draining"
-        if not self._stages:
+        if not self._waiting_for:
             return "Ready"
         return "Recovering" if self._was_ready else "Starting"
 
@@ -66,7 +70,15 @@ class PodState:
             return "stopping"
         if self.draining:
             return f"draining {self.outstanding}"
-        return "; ".join(f"{who}: {what}" for who, what in self._stages.items()) or "serving"
+        return "; ".join(f"{who}: {what}" for who, what in self._waiting_for.items()) or "serving"
+
+    @property
+    def files_changed(self) -> bool:
+        return self._cache is not None and not self._served.allows(self._cache.fingerprint)
+
+    @property
+    def _waiting_for(self) -> dict[str, str]:
+        return self._stages | {"supervisor": _FILES_CHANGED} if self.files_changed else self._stages
 
     @property
     def idle(self) -> bool:
@@ -141,6 +153,8 @@ class PodState:
             self._announce()
 
     def _announce(self) -> None:
+        if self._cache and self.phase == "Ready":
+            self._served.record(self._cache.fingerprint)
         self._was_ready = self._was_ready or self.phase == "Ready"
         self._changes += 1
         self._changed.set()
