@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from pdserve_runtime.checkpoint.architecture import read_architecture
 from pdserve_runtime.checkpoint.commits import commit_of, not_cached
-from pdserve_runtime.checkpoint.commits import resolve_commits as resolve_commits
 from pdserve_runtime.checkpoint.files import TOKEN_FILES, invalid, is_present
 from pdserve_runtime.checkpoint.hub_client import hub_client
 from pdserve_runtime.contract import is_hub_id

@@ -30,7 +30,8 @@ from pdserve_runtime.cache.fingerprint import (
     text_identity,
 )
 from pdserve_runtime.cache.messages import CanaryMoved, Manifest
-from pdserve_runtime.checkpoint.hub import WEIGHT_FILES, fetch_files, fetch_model, resolve_commits
+from pdserve_runtime.checkpoint.commits import resolve_commits
+from pdserve_runtime.checkpoint.hub import WEIGHT_FILES, fetch_files, fetch_model
 from pdserve_runtime.contract import PodConfig
 from pdserve_runtime.errors import FatalError, ungrouped
 from pdserve_runtime.pod.drain import counted
