@@ -131,7 +131,7 @@ def test_the_committed_bytes_are_those_planned(tiny_model, new_socket, cache_kin
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"args": ["--treads", "2"]}, "InvalidArgs: unrecognized arguments: --treads 2; "),
+        ({"args": ["--treads", "2"]}, "InvalidArgs: unrecognized arguments: --treads [hidden]; "),
         ({"args": ["--threads=0"]}, "InvalidArgs: --threads 0: "),
         (
             {"max_length": 513},

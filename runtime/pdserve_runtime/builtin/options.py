@@ -1,12 +1,16 @@
 """The flags that a role's `args` may hold."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from typing import NoReturn
 
 from pydantic import BaseModel, Field, ValidationError
 
 from pdserve_runtime.errors import FatalError
+from pdserve_runtime.process.redaction import HIDDEN
+
+_FLAG = re.compile(r"--?[a-z][a-z0-9_.-]*")
 
 
 class Options(BaseModel, frozen=True):
@@ -32,8 +36,14 @@ def parse_options(args: Sequence[str]) -> Options:
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for name in Options.model_fields:
         parser.add_argument(_flag(name))
+    known, unknown = parser.parse_known_args(args)
+    if unknown:
+        # Another engine's flag may carry a secret, as `--api-key $(KEY)` does.
+        words = re.split(r"[\s=]+", " ".join(unknown))
+        shown = " ".join(word if _FLAG.fullmatch(word) else HIDDEN for word in words)
+        parser.error(f"unrecognized arguments: {shown}")
     try:
-        return Options(**vars(parser.parse_args(args)))
+        return Options(**vars(known))
     except ValidationError as error:
         first = error.errors()[0]
         parser.error(f"{_flag(str(first['loc'][0]))} {first['input']}: {first['msg']}")
