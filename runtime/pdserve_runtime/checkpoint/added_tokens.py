@@ -61,6 +61,8 @@ def read_added_tokens(
     extra, additional = lists.extra_special_tokens, lists.additional_special_tokens
     if not extra and "additional_special_tokens" in settings:
         extra, additional = additional or [], None
+    elif "extra_special_tokens" in settings:
+        extra = [] if extra is None else extra  # even a null hides the older file's list
     # `own` holds the names that are particular to this model. They come last, and win.
     own: dict[str, str | Token] = {
         k: v for k, v in named.items() if k not in _ROLES and isinstance(v, str)

@@ -9,8 +9,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from pdserve_runtime.builtin.engine.network import pick_rows
+from pdserve_runtime.builtin.engine.sampling import pick_token
 from pdserve_runtime.builtin.engine.sequence import Chunk
 from pdserve_runtime.builtin.engine.start import load_network
+from pdserve_runtime.builtin.server.requests import CompletionRequest
 from pdserve_runtime.builtin.server.text import TextStream
 from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
 from pdserve_runtime.cache.host import HostArena
@@ -20,6 +22,7 @@ from pdserve_runtime.contract import CacheSettings
 from pdserve_runtime.web.errors import HttpError
 from tests.support import reference, tokenizer_folders
 from tests.support.checkpoints import write_checkpoint
+from tests.unit.runtime.builtin.test_requests import rules_of, serve
 
 SEEDS_IN_A_TEST = 25
 
@@ -59,18 +62,28 @@ def test_generated_folders_give_the_same_token_ids_and_text(tmp_path, first):
         compare_tokenizers(tokenizer_folders.write_tokenizer_folder(tmp_path / str(seed), rng), rng)
 
 
+@pytest.mark.parametrize("extra", [None, [], {}])
+def test_an_empty_list_of_special_tokens_beside_an_older_one(tmp_path, extra):
+    path = write_checkpoint(tmp_path) / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"extra_special_tokens": extra}))
+    (tmp_path / "special_tokens_map.json").write_text('{"additional_special_tokens": ["<think>"]}')
+    compare_tokenizers(tmp_path, random.Random(0))
+
+
 def greedy(folder, prompt, count):
     model = Model.open(folder, None, None)
     layout = plan_layout(model, CacheSettings(), "cpu", 4)
     network = load_network(model, "cpu")
     arena = HostArena.allocate(layout.nbytes)
     network.use_cache(arena, layout)
-    ends = ModelTokenizer(folder, model.architecture.vocab_size).end_tokens
+    request = {"prompt": prompt, "max_tokens": count, "temperature": 0}
+    rules = rules_of(serve(folder), CompletionRequest, **request)
     answer = []
-    while len(answer) < count and not {*answer} & {*ends}:
+    while len(answer) < count and not {*answer} & {*rules.stop_tokens}:
         tokens = prompt + answer
         last = pick_rows(network.forward([Chunk([0, 1, 2, 3], 0, tokens)]), [len(tokens) - 1])
-        answer.append(int(network.logits(network.final_norm(last)).argmax()))
+        (logits,) = network.logits(network.final_norm(last))
+        answer.append(pick_token(logits, tokens, len(prompt), rules).id)
     return answer
 
 
@@ -161,3 +174,27 @@ def test_generated_folders_give_the_same_greedy_answer(tmp_path, seed):
         generation = {"eos_token_id": [rng.choice(endless), 257]}
         (folder / "generation_config.json").write_text(json.dumps(generation))
     assert greedy(folder, prompt, 8) == reference.greedy(folder, prompt, 8)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_generated_settings_of_generation_give_the_same_greedy_answer(tmp_path, seed):
+    rng = random.Random(seed)
+    prompt = rng.choices(range(256), k=20)
+    endless = greedy(write_checkpoint(tmp_path), prompt, 12)
+
+    def settings():
+        options = {
+            "eos_token_id": rng.choice([rng.choice(endless), rng.sample(endless, 2), None]),
+            "repetition_penalty": rng.choice([0.7, 1.5]),
+            "suppress_tokens": rng.sample(endless, 2),
+            "begin_suppress_tokens": endless[:1],
+            "min_new_tokens": rng.randrange(8),
+            "min_length": rng.randrange(15, 30),
+            "max_length": 22,
+        }
+        return dict(rng.sample(sorted(options.items()), 4))
+
+    write_checkpoint(tmp_path, **settings())
+    if rng.random() < 0.7:
+        (tmp_path / "generation_config.json").write_text(json.dumps(settings()))
+    assert greedy(tmp_path, prompt, 12) == reference.greedy(tmp_path, prompt, 12)
