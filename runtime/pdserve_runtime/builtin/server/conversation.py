@@ -5,13 +5,14 @@ import re
 import msgspec
 
 from pdserve_runtime.builtin.server.requests import ChatRequest
+from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
 from pdserve_runtime.builtin.server.unsupported import lacking, off, refuse_lacking
 from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.errors import HttpError
 
 _MESSAGE_LACKING = {
     "tools": off("tool_calls function_call tool_call_id tools"),
-    "images, audio and video": off("audio images"),
+    "images, audio and video": off("audio image image_url images video video_url videos"),
     "continuing a message": off("prefix partial"),
 }
 # transformers takes these as switches of its own, so a template never sees them.
@@ -36,8 +37,9 @@ class _Message(msgspec.Struct):
     name: str | None = None
 
 
-def template_messages(request: ChatRequest, template: str) -> list[Json]:
+def template_messages(request: ChatRequest, tokenizer: ModelTokenizer) -> list[Json]:
     """Keeps each message's other keys, since a template may read any, such as its reasoning."""
+    template = tokenizer.template_source
     developer = "developer" if _mentions(template, "developer") else "system"
     messages = []
     for index, given in enumerate(request.messages):
@@ -49,6 +51,8 @@ def template_messages(request: ChatRequest, template: str) -> list[Json]:
         refuse_lacking(given, _MESSAGE_LACKING, f"{path}.")
         if message.role in ("tool", "function"):
             raise lacking(f"{path}.role", "tools")
+        if tokenizer.drops_role(message.role):
+            raise lacking(f"{path}.role", "this role with this model, whose template drops it")
         kept = {key: value for key, value in given.items() if value is not None}
         if message.content is None:
             _refuse_misplaced_text(kept, template, path)

@@ -133,9 +133,8 @@ def _tokenize(request: AnyRequest, served: Served) -> list[list[int]]:
         return served.tokenizer.encode(text, add_special_tokens=request.add_special_tokens)
 
     if isinstance(request, ChatRequest):
-        template = served.tokenizer.template_source
-        messages = template_messages(request, template)
-        variables = template_variables(request, template)
+        messages = template_messages(request, served.tokenizer)
+        variables = template_variables(request, served.tokenizer.template_source)
         return [encode(served.tokenizer.render_chat(messages, variables))]
 
     items = [request.prompt] if isinstance(request.prompt, str) else request.prompt

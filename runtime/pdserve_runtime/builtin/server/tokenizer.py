@@ -2,6 +2,7 @@
 
 import io
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 _QUESTION = {"role": "user", "content": "Hello"}
 # Some templates refuse a system message, and others demand one.
 _TRIAL_CHATS = ([_QUESTION], [{"role": "system", "content": "Be brief."}, _QUESTION])
+_USUAL_ROLES = ("system", "developer", "user", "assistant")
+_STRANGER = {"role": "stranger", "content": "Am I heard?"}
 
 
 class _Ending(msgspec.Struct):
@@ -90,7 +93,8 @@ class ModelTokenizer:
 
     def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self.chat_template is None:
-            raise HttpError(400, "this model has no chat template; use /v1/completions")
+            message = "this model has no chat template; use /v1/completions"
+            raise HttpError(400, message, param="messages")
         text = io.StringIO()
         try:
             # Render in pieces, since a template may repeat a client's variable without bound.
@@ -100,6 +104,21 @@ class ModelTokenizer:
         except Exception as error:  # a template can fail in any way that Python can
             raise HttpError(400, f"the chat template refused: {error}", param="messages") from error
         return text.getvalue()
+
+    def drops_role(self, role: str) -> bool:
+        """Many templates leave out, in silence, a message whose role they do not name."""
+        return role not in self._named_roles and self._drops_strangers
+
+    @cached_property
+    def _named_roles(self) -> set[str]:
+        return {*_USUAL_ROLES, *re.findall(r"""['"]([\w -]+)(?=['"])""", self.template_source)}
+
+    @cached_property
+    def _drops_strangers(self) -> bool:
+        try:
+            return _STRANGER["content"] not in self.render_chat([_QUESTION, _STRANGER], {})
+        except HttpError:  # this template refuses such a message in its own words
+            return False
 
     def _find_end_tokens(self) -> tuple[int, ...]:
         # As in transformers, config.json counts only if there is no generation_config.json.

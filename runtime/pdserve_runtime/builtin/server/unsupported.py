@@ -56,7 +56,8 @@ LACKING: Lacking = {
     "watermarks": off("watermark watermarking"),
     "moderation": {"moderation": ()},
     "setting the verbosity": {"verbosity": ("medium",)},
-    "limiting or hiding reasoning": off("reasoning thinking thinking_forced_open")
+    "limiting or hiding reasoning": off("thinking_forced_open")
+    | dict.fromkeys(["reasoning", "thinking"], ("", {}))  # false asks a model not to think
     | dict.fromkeys(["thinking_token_budget", "thinking_budget_tokens", "reasoning_budget"], (-1,))
     | {"include_reasoning": (True,), "reasoning_format": ("none", "auto")},
     "this way of sampling": off(
@@ -109,10 +110,14 @@ NO_EFFECT = frozenset(" ".join(_NO_EFFECT).split())
 
 # The words of which the names of generation settings are made.
 _ASKS = re.compile(
-    r"penalt|sampl(e$|er|ing)|logit|logprob|tokens|token_id|temperature|grammar|schema|regex|guided"
+    r"penal|sampl(e$|er|ing)|logit|logprob|tokens|token_id|temperature|grammar|schema|regex|guided"
     r"|structured|reasoning|think|chat_template|truncat|watermark|repetit|streaming|extra_body"
+    r"|guidance|cutoff|smoothing|healing|ngram|words_ids|constraints|dola_|forced_"
     r"|(^|_)(temp|stop|eos|seed|beams?|tools?|lora|adapter|repeat|format|length|usage|images?)(_|$)"
+    r"|(^|_)(bos|bias|typical|tfs|pen|videos?)(_|$)"
     r"|^(top|min|max|n|num|return|include|skip|ignore)_"
+    # Other APIs put their settings, or more of the prompt, under these names.
+    r"|^(options|parameters|generation_config|model_kwargs|instructions|negative_prompt)$"
 )
 
 

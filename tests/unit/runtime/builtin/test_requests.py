@@ -8,7 +8,7 @@ from openai.types.chat import ChatCompletionStreamOptionsParam
 from openai.types.chat import completion_create_params as chat_params
 
 from pdserve_runtime.builtin.server import unsupported
-from pdserve_runtime.builtin.server.defaults import read_defaults
+from pdserve_runtime.builtin.server.defaults import LACKING_SETTINGS, ModelDefaults, read_defaults
 from pdserve_runtime.builtin.server.handoff import Handoff
 from pdserve_runtime.builtin.server.job import Served, make_job
 from pdserve_runtime.builtin.server.requests import (
@@ -82,6 +82,8 @@ LACKING = {
     "logprob_token_ids": ([1], None),
     "thinking_token_budget": (0, -1),
     "include_reasoning": (False, True),
+    "thinking": (False, None),
+    "reasoning": (False, {}),
     "stop_regex": ("a+", None),
     "lora_path": ("adapter", None),
     "return_hidden_states": (True, False),
@@ -93,6 +95,11 @@ LACKING = {
     "n_probs": (3, 0),
     "cache_prompt": (False, True),
     "max_new_tokens": (5, None),
+    "penalize_nl": (True, None),
+    "add_bos_token": (False, None),
+    "options": ({"temperature": 0}, None),
+    "generationConfig": ({"temperature": 0}, None),
+    "instructions": ("Be brief.", None),
     # Mistakes in a name, and settings that no server has yet.
     "temprature": (0, None),
     "Temperature": (0, None),
@@ -142,6 +149,12 @@ def test_every_field_of_the_openai_client_has_its_place(kind, theirs):
     assert options - {*StreamOptions.__struct_fields__} == {"include_obfuscation"}
 
 
+def test_no_setting_of_transformers_is_ignored_in_a_request(served):
+    settings = {*LACKING_SETTINGS, *ModelDefaults.__struct_fields__} - {"is_assistant"}
+    for name in settings - {*ChatRequest.__struct_fields__}:
+        assert refusal(served, **{name: 2})["param"] == name
+
+
 def saying(**message):
     return {"messages": [USER, {"role": "assistant"} | message]}
 
@@ -161,6 +174,7 @@ def saying(**message):
         ),
         (ChatRequest, saying(function_call={"name": "f"}), "messages[1].function_call"),
         (ChatRequest, saying(content="a", audio={"id": "a"}), "messages[1].audio"),
+        (ChatRequest, saying(content="a", image_url="data:,"), "messages[1].image_url"),
         (ChatRequest, saying(content="a", prefix=True), "messages[1].prefix"),
         (ChatRequest, saying(contnet="a"), "messages[1].contnet"),
         (ChatRequest, saying(content=[{"type": "file"}]), "messages[1].content[0]"),
@@ -242,3 +256,13 @@ def test_a_message_sent_back_as_a_client_got_it_is_the_same(served):
 )
 def test_the_template_gets_what_it_reads(with_template, template, fields, prompt):
     assert prompt_of(with_template(template), **fields) == prompt
+
+
+def test_a_role_that_the_template_would_drop_is_refused(served, with_template):
+    picky = with_template(
+        "{% for m in messages if m.role in ['user', 'critic'] %}{{ m.content }}{% endfor %}"
+    )
+    error = refusal(picky, **saying(role="User", content="a"))
+    assert error["code"] == "unsupported" and error["message"].startswith("messages[1].role: ")
+    assert prompt_of(picky, **saying(role="critic", content="a")) == "helloa"
+    assert "User\na" in prompt_of(served, **saying(role="User", content="a"))
