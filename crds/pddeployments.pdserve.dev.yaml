@@ -105,23 +105,15 @@ spec:
                 --max-num-seqs --block-size --quantization --speculative-config --tensor-parallel-size
                 --splitwise-role --router --port --metrics-port --engine-worker-queue-port --cache-queue-port
                 --pd-comm-port --rdma-comm-ports --cache-transfer-protocol --timeout-graceful-shutdown
-                --host --controller-port --api-key --config --revision --model-config-name --scheduler-name
-                --ips --data-parallel-size --local-data-parallel-id --tokenizer --chat-template
+                --host --api-key --config --revision --model-config-name --scheduler-name --ips --data-parallel-size
+                --local-data-parallel-id
               rule: self.engine != 'fastdeploy' || (!self.prefill.args.exists(a, a.matches('^-tp?(=|$)')
                 || (a.startsWith('--') && ' --model --served-model-name --max-model-len --max-num-seqs
                 --block-size --quantization --speculative-config --tensor-parallel-size --splitwise-role
                 --router --port --metrics-port --engine-worker-queue-port --cache-queue-port --pd-comm-port
-                --rdma-comm-ports --cache-transfer-protocol --timeout-graceful-shutdown --host --controller-port
-                --api-key --config --revision --model-config-name --scheduler-name --ips --data-parallel-size
-                --local-data-parallel-id --tokenizer --chat-template'.contains(' ' + a.find('^[^=]*'))
-                && !a.matches('^--timeout(=|$)'))))
-            - fieldPath: .prefill.args
-              message: FastDeploy would share one cache among the keys of router.apiKeySecret, so with
-                that it may not hold, in full or abbreviated, --enable-prefix-caching --kvcache-storage-backend
-                --max-encoder-cache --max-processor-cache
-              rule: self.engine != 'fastdeploy' || (!has(self.router.apiKeySecret) || !self.prefill.args.exists(a,
-                a.startsWith('--') && ' --enable-prefix-caching --kvcache-storage-backend --max-encoder-cache
-                --max-processor-cache'.contains(' ' + a.find('^[^=]*'))))
+                --rdma-comm-ports --cache-transfer-protocol --timeout-graceful-shutdown --host --api-key
+                --config --revision --model-config-name --scheduler-name --ips --data-parallel-size --local-data-parallel-id'.contains('
+                ' + a.find('^[^=]*')) && !a.matches('^--timeout(=|$)'))))
             - fieldPath: .decode.gpus
               message: FastDeploy needs 1 to 8 GPUs per pod
               rule: self.engine != 'fastdeploy' || (self.decode.gpus >= 1 && self.decode.gpus <= 8)
@@ -133,23 +125,15 @@ spec:
                 --max-num-seqs --block-size --quantization --speculative-config --tensor-parallel-size
                 --splitwise-role --router --port --metrics-port --engine-worker-queue-port --cache-queue-port
                 --pd-comm-port --rdma-comm-ports --cache-transfer-protocol --timeout-graceful-shutdown
-                --host --controller-port --api-key --config --revision --model-config-name --scheduler-name
-                --ips --data-parallel-size --local-data-parallel-id --tokenizer --chat-template
+                --host --api-key --config --revision --model-config-name --scheduler-name --ips --data-parallel-size
+                --local-data-parallel-id
               rule: self.engine != 'fastdeploy' || (!self.decode.args.exists(a, a.matches('^-tp?(=|$)')
                 || (a.startsWith('--') && ' --model --served-model-name --max-model-len --max-num-seqs
                 --block-size --quantization --speculative-config --tensor-parallel-size --splitwise-role
                 --router --port --metrics-port --engine-worker-queue-port --cache-queue-port --pd-comm-port
-                --rdma-comm-ports --cache-transfer-protocol --timeout-graceful-shutdown --host --controller-port
-                --api-key --config --revision --model-config-name --scheduler-name --ips --data-parallel-size
-                --local-data-parallel-id --tokenizer --chat-template'.contains(' ' + a.find('^[^=]*'))
-                && !a.matches('^--timeout(=|$)'))))
-            - fieldPath: .decode.args
-              message: FastDeploy would share one cache among the keys of router.apiKeySecret, so with
-                that it may not hold, in full or abbreviated, --enable-prefix-caching --kvcache-storage-backend
-                --max-encoder-cache --max-processor-cache
-              rule: self.engine != 'fastdeploy' || (!has(self.router.apiKeySecret) || !self.decode.args.exists(a,
-                a.startsWith('--') && ' --enable-prefix-caching --kvcache-storage-backend --max-encoder-cache
-                --max-processor-cache'.contains(' ' + a.find('^[^=]*'))))
+                --rdma-comm-ports --cache-transfer-protocol --timeout-graceful-shutdown --host --api-key
+                --config --revision --model-config-name --scheduler-name --ips --data-parallel-size --local-data-parallel-id'.contains('
+                ' + a.find('^[^=]*')) && !a.matches('^--timeout(=|$)'))))
             - fieldPath: .prefill.gpus
               message: must equal decode.gpus, since each rank sends its KV to the same rank
               rule: self.engine != 'fastdeploy' || (self.prefill.gpus == self.decode.gpus)

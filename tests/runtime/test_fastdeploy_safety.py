@@ -68,12 +68,25 @@ def test_no_prefix_is_shared_across_salts(pair):
     assert [cached_tokens(pair[0], cache_salt=salt) for salt in "AB"] == [0, 0]
 
 
-def test_a_pod_that_is_told_to_share_prefixes_refuses_a_salt(tiny_model):
-    prefill = FastDeployPod(tiny_model, "prefill", args=["--enable-prefix"])
-    with serving(prefill, FastDeployPod(tiny_model)) as router:
-        assert [cached_tokens(router) for _ in "12"] == [0, 3]
-        refusal = router.post(prompt=SECRET, cache_salt="B")
-        assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "cache_salt")
+def test_a_pod_that_is_told_to_share_prefixes_serves_every_salt_and_says_so(tiny_model):
+    prefill, decode = (
+        FastDeployPod(tiny_model, "prefill", args=["--enable-prefix"]),
+        FastDeployPod(tiny_model),
+    )
+    with serving(prefill, decode) as router:
+        assert [cached_tokens(router, cache_salt=salt) for salt in "AB"] == [0, 3]
+        assert ["all API keys" in pod.log for pod in (prefill, decode)] == [True, False]
+
+
+def test_pods_with_different_templates_in_their_args_never_pair(tiny_model, tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    with (
+        FastDeployPod(tiny_model, "prefill", args=[f"--chat-template={tmp_path}/a"]) as prefill,
+        FastDeployPod(tiny_model, args=[f"--chat-template={tmp_path}/b"]) as decode,
+    ):
+        offer = offer_of(prefill.wait_ready())
+        assert pull(decode.wait_ready(), offer) == "their fingerprints differ"
 
 
 def test_a_refused_field_reaches_neither_engine(pair):
@@ -135,6 +148,13 @@ def test_the_canary_is_one_request_through_both_engines_and_the_key_reaches_neit
         assert pull(decode, offer, KEYED) is None
         (first,), (second,) = prefill.received, decode.received
         assert first.partition(":")[0] == second.partition(":")[0] and KEY not in first + second
+
+
+def test_the_drain_hook_needs_no_pod_key(tiny_model, tmp_path):
+    (key_file := tmp_path / "key").write_text(KEY)
+    with FastDeployPod(tiny_model, key_file=key_file) as pod:
+        assert requests.post(f"{pod.wait_ready().url}/drain", timeout=60).status_code == 200
+        assert pod.status().phase == "Draining"
 
 
 @pytest.mark.parametrize(

@@ -112,16 +112,18 @@ def test_a_flag_that_fastdeploy_lacks_ends_the_start(tiny_model):
         assert pod.wait_status(lambda status: status.cause, "a cause").phase == "Failed"
 
 
-def test_a_restarted_supervisor_finds_a_renamed_server(tiny_model):
-    with FastDeployPod(tiny_model, switches=["hold-weights", "rename"]) as pod:
+def test_a_restarted_supervisor_finds_a_renamed_server_and_knows_its_flags(tiny_model):
+    switches, args = ["hold-weights", "rename", "health-304"], ["--chat-template={{ a }}"]
+    with FastDeployPod(tiny_model, switches=switches, args=args) as pod:
         wait_for_the_api_alone(pod)
         pod.off("hold-weights")
-        pod.wait_ready()
+        pod.wait_stage("/health answers 304")
         assert b"gunicorn" in Path(f"/proc/{pod.engine.pid}/cmdline").read_bytes()
         pod.process.kill()
         pod.process.wait(60)
+        pod.off("health-304")
         pod.start_supervisor()
-        pod.wait_ready()
+        assert "--chat-template" in pod.wait_ready().status().cache.identity
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import requests
 
 from pdserve_operator.render import pod_config
 from pdserve_operator.render.engines.fastdeploy import (
-    FIXED_VARIABLES,
+    SAFE_VARIABLES,
     fastdeploy_command,
     fastdeploy_launch,
 )
@@ -91,9 +91,10 @@ class FastDeployPod(ModelPod):
         # A kubelet would restart a FastDeploy that finds its sockets taken.
         wait_for(lambda: not any(map(Path.exists, self.sockets)), "the old sockets to be removed")
         env = {"PYTHONPATH": str(STAND_IN), "STAND_IN_SWITCHES": str(self.folder)}
-        env |= {name: value for name, value, _ in FIXED_VARIABLES}
+        env |= SAFE_VARIABLES
+        command = fastdeploy_command(self.config, self.settings, self._args)
         self.engine = subprocess.Popen(
-            [sys.executable, *fastdeploy_command(self.config, self.settings)[1:], *self._args],
+            [sys.executable, *command[1:], *self._args],
             env=os.environ | env | {"FD_LOG_DIR": self.settings.log_folder},
             start_new_session=True,
             preexec_fn=die_with_parent,

@@ -7,6 +7,11 @@ FASTDEPLOY_MODULE = "fastdeploy.entrypoints.openai.api_server"
 FASTDEPLOY_BLOCK_SIZE = 64
 
 
+def names_flag(word: str, flag: str) -> bool:
+    """FastDeploy accepts abbreviations, so a prefix of the flag counts too."""
+    return word.startswith("--") and flag.startswith(word.partition("=")[0])
+
+
 class FastDeployPorts(Message):
     api: int = 8180
     metrics: int = 8181  # the sidecar listens here, and passes on FastDeploy's /metrics alone

@@ -1,5 +1,6 @@
 """Finds another container's processes, from the files of /proc that need no right to trace."""
 
+import json
 import os
 import signal
 import time
@@ -43,24 +44,27 @@ def ticks_now() -> int:
     return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
 
 
-def find_server(marks: set[str], record: Path, since_ticks: int) -> Process | None:
-    """The oldest process since `since_ticks` with all of `marks` on its command line.
+def find_server(
+    marks: set[str], record: Path, since_ticks: int
+) -> tuple[Process, list[str]] | None:
+    """The oldest process since `since_ticks` with all of `marks` among its words, and those words.
 
     An older match is a fork that the last run left behind. The result is saved in `record` for a
     restarted supervisor, because a server may rewrite its command line.
     """
     with suppress(OSError, ValueError, TypeError):
-        if (recorded := Process(*map(int, record.read_text().split()))).alive:
-            return recorded
+        recorded, words = json.loads(record.read_text())
+        if Process(*recorded).alive:
+            return Process(*recorded), words
     forks = [
-        process
+        (process, words)
         for process, words in command_lines()
         if marks <= set(words) and process.start_ticks >= since_ticks
     ]
-    server = min(forks, key=lambda process: (process.start_ticks, process.pid), default=None)
-    if server:
-        record.write_text(f"{server.pid} {server.start_ticks}")
-    return server
+    found = min(forks, key=lambda fork: (fork[0].start_ticks, fork[0].pid), default=None)
+    if found:
+        record.write_text(json.dumps(found))
+    return found
 
 
 def command_lines() -> Iterator[tuple[Process, list[str]]]:

@@ -10,9 +10,10 @@ from pdserve_cli.manifest import load_deployment
 from pdserve_operator import render
 from pdserve_operator.api import Defaults
 from pdserve_operator.api.names import CACHE_READY_GATE, POD_ROLES, TRANSFER_GATE
-from pdserve_operator.api.rules.fastdeploy import RESERVED_FLAGS, SHARING_FLAGS
+from pdserve_operator.api.rules.fastdeploy import RESERVED_FLAGS
 from pdserve_operator.api.spec import RolloutSpec
 from pdserve_operator.readiness.transfer_gate import FollowedPod, pair_of
+from pdserve_operator.render.engines.fastdeploy import SHARING_FLAGS
 from pdserve_operator.rollout.intent import Target
 from pdserve_operator.rollout.steps import next_replicas
 from pdserve_operator.status.conditions import build_status
@@ -44,7 +45,7 @@ def test_the_example_has_what_rdma_mtp_and_the_fp8_cache_need():
         assert runtime["resources"]["limits"] == {"nvidia.com/gpu": "4", "rdma/hca": "1"}
         assert runtime["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
         ours = {word.partition("=")[0].replace("--no-", "--") for word in runtime["command"][3:]}
-        assert ours <= set(f"{RESERVED_FLAGS} {SHARING_FLAGS}".split())
+        assert ours <= {*RESERVED_FLAGS.split(), *SHARING_FLAGS}
 
 
 def mix(dense, experts):
@@ -93,6 +94,7 @@ def test_only_the_download_gets_the_hubs_token():
     "overlay",
     [
         {"initContainers": [{"name": "supervisor", "$patch": "delete"}]},
+        {"initContainers": None, "containers": [{"name": "supervisor", "image": "mine"}]},
         {"shareProcessNamespace": False},
         {"hostIPC": True},
     ],
@@ -102,7 +104,7 @@ def test_a_pod_template_cannot_blind_the_supervisor(overlay):
         pod_template(**FASTDEPLOY, decode={"podTemplate": {"spec": overlay}})
 
 
-FIXED = {
+SAFE = {
     "FD_ENGINE_TASK_QUEUE_WITH_SHM": "1",
     "FD_ENABLE_INTERNAL_ADAPTER": "0",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -121,37 +123,11 @@ def with_runtime(**fields):
 def test_by_default_it_reports_to_nobody_shares_no_cache_and_keeps_its_console_to_itself():
     template = pod_template(**FASTDEPLOY)
     flags, (runtime,) = flags_of(template), template["spec"]["containers"]
-    assert {v["name"]: v.get("value") for v in runtime["env"]}.items() > FIXED.items()
+    assert {v["name"]: v.get("value") for v in runtime["env"]}.items() > SAFE.items()
     assert (flags.host, flags.metrics_port) == ("127.0.0.1", flags.port)
     assert not flags.enable_prefix_caching
     assert flags.max_encoder_cache == flags.max_processor_cache == "0"
     assert runtime["terminationMessagePolicy"] == "File"
-
-
-@pytest.mark.parametrize("name", FIXED)
-def test_a_variable_that_would_undo_a_default_is_refused_by_name(name):
-    secret = {"secretKeyRef": {"name": "a", "key": "b"}}
-    for change in ({"value": "2"}, {"value": ""}, {"valueFrom": secret}, {"$patch": "delete"}):
-        with pytest.raises(render.TemplateError, match=f"env: {name} must stay"):
-            with_runtime(env=[{"name": name} | change])
-    repeated = with_runtime(env=[{"name": name, "value": FIXED[name]}])
-    assert repeated["spec"] == with_runtime()["spec"]
-
-
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        ({"env": None}, "must stay"),
-        ({"args": ["--host", "0.0.0.0"]}, "cannot add --host"),
-        ({"args": ["--controller=9000"]}, "cannot add --controller=9000"),
-        ({"args": ["--enable-prefix"]}, "cannot add --enable-prefix"),
-        ({"command": ["python", "-m", "mine"]}, "cannot remove --model"),
-        ({"terminationMessagePolicy": "FallbackToLogsOnError"}, "terminationMessagePolicy"),
-    ],
-)
-def test_a_pod_template_is_no_way_around_the_rules(change, named):
-    with pytest.raises(render.TemplateError, match=named):
-        with_runtime(**change)
 
 
 def test_a_pod_template_may_wrap_the_command_and_add_other_flags():
@@ -288,6 +264,13 @@ def test_the_status_says_whether_streams_are_carried_on(monkeypatch, resumes):
     )
     message = status_of(decode=live_set("decode", "new", unchecked())).conditions[-1].message
     assert ("nor can it carry on a stream" not in message) == resumes
+
+
+def test_a_pod_template_cannot_strip_the_drain():
+    (before,), (after,) = (
+        with_runtime(**e)["spec"]["containers"] for e in ({}, {"lifecycle": None})
+    )
+    assert after == before
 
 
 def test_a_pod_template_cannot_strip_the_sidecar():

@@ -9,19 +9,15 @@ from pdserve_operator.api.rules.shared import engine_rule
 from pdserve_runtime.contract import Role
 from pdserve_runtime.contract.fastdeploy import FASTDEPLOY_BLOCK_SIZE
 
-# `args` may not hold the flags that we set, any that would open a port or break the sidecar or the
-# router, or any that would change tokens by files that the fingerprint does not cover.
+# `args` may not hold the flags that we set, or any that would break the sidecar or the router.
+# The list cannot grow, since a stored resource with a newly listed flag would no longer open.
 RESERVED_FLAGS = (
     "--model --served-model-name --max-model-len --max-num-seqs --block-size --quantization"
     " --speculative-config --tensor-parallel-size --splitwise-role --router --port --metrics-port"
     " --engine-worker-queue-port --cache-queue-port --pd-comm-port --rdma-comm-ports"
     " --cache-transfer-protocol --timeout-graceful-shutdown --host"
-    " --controller-port --api-key --config --revision --model-config-name --scheduler-name --ips"
-    " --data-parallel-size --local-data-parallel-id --tokenizer --chat-template"
-)
-# Each of these turns on a cache that all clients share, since FastDeploy has no cache_salt.
-SHARING_FLAGS = (
-    "--enable-prefix-caching --kvcache-storage-backend --max-encoder-cache --max-processor-cache"
+    " --api-key --config --revision --model-config-name --scheduler-name --ips"
+    " --data-parallel-size --local-data-parallel-id"
 )
 _SHELL_SAFE = r"^[A-Za-z0-9/._@+=:-]+$"
 _MAX_RANKS = 8
@@ -33,23 +29,11 @@ _SHELL_MESSAGE = "FastDeploy hands it to a shell, so it may hold only letters, d
 _rule = partial(engine_rule, "fastdeploy")
 
 
-def _is_among(flags: str, argument: str) -> bool:
-    """FastDeploy accepts abbreviations, so a prefix counts too."""
-    return argument.startswith("--") and f" {argument.partition('=')[0]}" in f" {flags}"
-
-
-def _is_among_in_cel(flags: str) -> str:
-    return f"a.startsWith('--') && ' {flags}'.contains(' ' + a.find('^[^=]*'))"
-
-
-def is_reserved(argument: str) -> bool:
+def _is_reserved(argument: str) -> bool:
+    """FastDeploy accepts abbreviations, so a prefix counts too. --timeout is a whole flag."""
     flag = argument.partition("=")[0]
-    # --timeout is a whole flag, and no abbreviation.
-    return flag in ("-t", "-tp") or (_is_among(RESERVED_FLAGS, flag) and flag != "--timeout")
-
-
-def shares_a_cache(argument: str) -> bool:
-    return _is_among(SHARING_FLAGS, argument)
+    is_listed = flag.startswith("--") and f" {flag}" in f" {RESERVED_FLAGS}"
+    return flag in ("-t", "-tp") or (is_listed and flag != "--timeout")
 
 
 def _role_rules(role: Role) -> list[Rule]:
@@ -70,19 +54,9 @@ def _role_rules(role: Role) -> list[Rule]:
             f"{role}.args",
             f"may not hold, in full or abbreviated, -tp {RESERVED_FLAGS}",
             f"!self.{role}.args.exists(a, a.matches('^-tp?(=|$)') ||"
-            f" ({_is_among_in_cel(RESERVED_FLAGS)} && !a.matches('^--timeout(=|$)')))",
-            lambda spec: not any(map(is_reserved, spec.role(role).args)),
-        ),
-        _rule(
-            f"{role}.args",
-            "FastDeploy would share one cache among the keys of router.apiKeySecret, so with that"
-            f" it may not hold, in full or abbreviated, {SHARING_FLAGS}",
-            "!has(self.router.apiKeySecret)"
-            f" || !self.{role}.args.exists(a, {_is_among_in_cel(SHARING_FLAGS)})",
-            lambda spec: (
-                spec.router.api_key_secret is None
-                or not any(map(shares_a_cache, spec.role(role).args))
-            ),
+            f" (a.startsWith('--') && ' {RESERVED_FLAGS}'.contains(' ' + a.find('^[^=]*'))"
+            " && !a.matches('^--timeout(=|$)')))",
+            lambda spec: not any(map(_is_reserved, spec.role(role).args)),
         ),
     ]
 

@@ -1,37 +1,39 @@
 """FastDeploy's settings and command line."""
 
 import json
+from collections.abc import Sequence
 
 from pdserve_operator.api import Spec
-from pdserve_operator.api.rules.fastdeploy import is_reserved, shares_a_cache
 from pdserve_operator.render.base_pod import SCRATCH
-from pdserve_operator.render.engines.stock import (
-    FixedVariable,
-    StockLaunch,
-    stock_pods,
-    weights_folder,
-)
+from pdserve_operator.render.engines.stock import StockLaunch, stock_pods, weights_folder
 from pdserve_runtime.contract import PodConfig
 from pdserve_runtime.contract.fastdeploy import (
     FASTDEPLOY_BLOCK_SIZE,
     FASTDEPLOY_MODULE,
     FastDeploySettings,
+    names_flag,
 )
 
 _SHUTDOWN_SECONDS = 5  # SIGTERM comes after the drain, so no request is left to wait for
 
-FIXED_VARIABLES = (
-    FixedVariable("FD_ENGINE_TASK_QUEUE_WITH_SHM", "1", "its queues would listen on every address"),
-    FixedVariable("FD_ENABLE_INTERNAL_ADAPTER", "0", "it would take requests on open ports"),
-    FixedVariable("NCCL_SOCKET_IFNAME", "lo", "its ranks would listen beyond the pod"),
-    FixedVariable("GLOO_SOCKET_IFNAME", "lo", "its ranks would listen beyond the pod"),
-    FixedVariable("FD_LOG_REQUESTS", "0", "it would log requests"),
-    FixedVariable("DO_NOT_TRACK", "1", "it would report its usage to an outside server"),
-    FixedVariable(
-        "PREFILL_CONTINUOUS_REQUEST_DECODE_RESOURCES",
-        "0",
-        "a prefill pod would wait for ever for a decode pod that is gone",
-    ),
+SAFE_VARIABLES = {
+    "FD_ENGINE_TASK_QUEUE_WITH_SHM": "1",  # or its queues listen on every address
+    "FD_ENABLE_INTERNAL_ADAPTER": "0",  # or it takes requests on more open ports
+    "NCCL_SOCKET_IFNAME": "lo",  # or its ranks listen beyond the pod
+    "GLOO_SOCKET_IFNAME": "lo",
+    "FD_LOG_REQUESTS": "0",
+    "DO_NOT_TRACK": "1",
+    # With 1, a prefill pod waits for ever for a decode pod that is gone.
+    "PREFILL_CONTINUOUS_REQUEST_DECODE_RESOURCES": "0",
+}
+
+_STORAGE = "--kvcache-storage-backend"
+# Each of these turns on a cache that all clients share, since FastDeploy has no cache_salt.
+SHARING_FLAGS = (
+    "--enable-prefix-caching",
+    _STORAGE,
+    "--max-encoder-cache",
+    "--max-processor-cache",
 )
 
 
@@ -40,21 +42,26 @@ def fastdeploy_launch(spec: Spec, config: PodConfig) -> StockLaunch:
     if spec.speculative:
         head = spec.speculative.model
         mtp_folder = weights_folder(head, "mtp") if head else f"{model_folder}/mtp"  # as in ERNIE
+    args = spec.role(config.role).args
     settings = FastDeploySettings(
         ranks=spec.role(config.role).gpus,
         model_folder=model_folder,
         mtp_folder=mtp_folder,
         quantization=_quantization(spec),
-        shares_caches=any(map(shares_a_cache, spec.role(config.role).args)),
+        shares_caches=any(names_flag(word, flag) for word in args for flag in SHARING_FLAGS),
         log_folder=f"{SCRATCH}/log",
     )
     cache = config.cache.model_copy(update={"block_size": FASTDEPLOY_BLOCK_SIZE})
     config = config.model_copy(update={"engine_settings": settings.model_dump(), "cache": cache})
-    env = {"FD_LOG_DIR": settings.log_folder}
-    return StockLaunch(config, fastdeploy_command(config, settings), env, settings.ports.metrics)
+    env = {"FD_LOG_DIR": settings.log_folder} | SAFE_VARIABLES
+    command = fastdeploy_command(config, settings, args)
+    return StockLaunch(config, command, env, settings.ports.metrics)
 
 
-def fastdeploy_command(config: PodConfig, settings: FastDeploySettings) -> list[str]:
+def fastdeploy_command(
+    config: PodConfig, settings: FastDeploySettings, args: Sequence[str]
+) -> list[str]:
+    """The words that come before the role's `args`."""
     ports = settings.ports
     speculative = config.speculative and {
         "method": config.speculative.method,
@@ -89,8 +96,10 @@ def fastdeploy_command(config: PodConfig, settings: FastDeploySettings) -> list[
     }
     given = [f"--{name}={value}" for name, value in flags.items() if value]
     # FastDeploy ignores cache_salt, so its caches are off. A flag in `args` comes later, and wins.
-    no_caches = ["--no-enable-prefix-caching", "--max-encoder-cache=0", "--max-processor-cache=0"]
-    return ["python", "-m", FASTDEPLOY_MODULE, *given, *no_caches]
+    given += ["--max-encoder-cache=0", "--max-processor-cache=0"]
+    if not any(names_flag(word, _STORAGE) for word in args):  # storage needs the prefix cache
+        given.append("--no-enable-prefix-caching")
+    return ["python", "-m", FASTDEPLOY_MODULE, *given]
 
 
 def _quantization(spec: Spec) -> dict[str, str]:
@@ -108,6 +117,4 @@ def _quantization(spec: Spec) -> dict[str, str]:
     return {key: value for key, value in mix.items() if value}
 
 
-PODS = stock_pods(
-    fastdeploy_launch, FIXED_VARIABLES, lambda word: is_reserved(word) or shares_a_cache(word)
-)
+PODS = stock_pods(fastdeploy_launch)

@@ -42,31 +42,11 @@ class StockLaunch(NamedTuple):
     metrics_port: int
 
 
-class FixedVariable(NamedTuple):
-    """A variable of the engine that no podTemplate may change."""
-
-    name: str
-    value: str
-    otherwise: str  # what the engine would do with another value
-
-
 _Launcher = Callable[[Spec, PodConfig], StockLaunch]
-_FlagTest = Callable[[str], bool]
 
 
-def stock_pods(
-    launcher: _Launcher, fixed: Sequence[FixedVariable], is_checked: _FlagTest
-) -> EnginePods:
-    """`is_checked` tells the flags that the engine's rules look for in a role's `args`."""
-
-    def protect(ours: Object, merged: Object, path: str) -> None:
-        _protect_sidecar(ours, merged, path)
-        (engine,) = (c for c in merged["containers"] if c["name"] == RUNTIME_CONTAINER)
-        path = f"{path}.containers[{RUNTIME_CONTAINER}]"
-        _protect_engine(ours["containers"][0], engine, path, fixed, is_checked)
-
-    pod = partial(_pod, launcher, fixed)
-    return EnginePods(pod, lambda _, defaults: defaults.router_image, protect)
+def stock_pods(launcher: _Launcher) -> EnginePods:
+    return EnginePods(partial(_pod, launcher), lambda _, defaults: defaults.router_image, _protect)
 
 
 def weights_folder(source: str, link: str) -> str:
@@ -74,15 +54,8 @@ def weights_folder(source: str, link: str) -> str:
     return f"{SCRATCH}/weights/{link}" if is_hub_id(source) else source
 
 
-def _pod(
-    launcher: _Launcher,
-    fixed: Sequence[FixedVariable],
-    spec: Spec,
-    config: PodConfig,
-    defaults: Defaults,
-) -> Object:
+def _pod(launcher: _Launcher, spec: Spec, config: PodConfig, defaults: Defaults) -> Object:
     launch = launcher(spec, config)
-    launch = launch._replace(env=launch.env | {name: value for name, value, _ in fixed})
 
     def helper(name: str, command: Sequence[str]) -> Object:
         container = base_container(name, defaults.router_image, command, launch.config, defaults)
@@ -125,9 +98,11 @@ def _engine_container(spec: Spec, launch: StockLaunch, defaults: Defaults) -> Ob
     return container | probes(spec.startup_timeout_seconds) | {"lifecycle": {"preStop": hook}}
 
 
-def _protect_sidecar(ours: Object, merged: Object, path: str) -> None:
+def _protect(ours: Object, merged: Object, path: str) -> None:
     """The sidecar must still run, drain the engine, and see this pod's engine and no other."""
-    kept = {c["name"]: c for c in merged.get("initContainers", []) + merged["containers"]}
+    (engine,) = (c for c in merged["containers"] if c["name"] == RUNTIME_CONTAINER)
+    engine["lifecycle"] = engine.get("lifecycle", {}) | ours["containers"][0]["lifecycle"]
+    kept = {c["name"]: c for c in merged.get("initContainers", [])}
     for container in ours["initContainers"]:
         if (name := container["name"]) not in kept:
             raise TemplateError(f"{path}.initContainers: cannot remove the container {name!r}")
@@ -138,23 +113,3 @@ def _protect_sidecar(ours: Object, merged: Object, path: str) -> None:
         raise TemplateError(f"{path}.shareProcessNamespace: the supervisor needs it")
     if merged.get("hostIPC"):
         raise TemplateError(f"{path}.hostIPC: pods on one node would share message queues")
-
-
-def _protect_engine(
-    ours: Object, merged: Object, path: str, fixed: Sequence[FixedVariable], is_checked: _FlagTest
-) -> None:
-    """The engine must keep its drain hook, and whatever keeps prompts in and strangers out."""
-    merged["lifecycle"] = merged.get("lifecycle", {}) | ours["lifecycle"]
-    if merged.get("terminationMessagePolicy", "File") != "File":
-        raise TemplateError(f"{path}.terminationMessagePolicy: a prompt could reach the status")
-    env = {variable["name"]: variable.get("value") for variable in merged.get("env", [])}
-    for name, value, otherwise in fixed:
-        if env.get(name) != value:
-            raise TemplateError(f'{path}.env: {name} must stay "{value}", or {otherwise}')
-    words = [str(word) for word in (*merged.get("command", []), *merged.get("args", []))]
-    for word in ours["command"]:
-        if word.startswith("--") and word not in words:
-            raise TemplateError(f"{path}.command: cannot remove {word}")
-    for word in words:
-        if is_checked(word) and word not in ours["command"] + ours.get("args", []):
-            raise TemplateError(f"{path}: cannot add {word} here; flags go in the role's args")

@@ -20,12 +20,10 @@ _TOKEN_ID_FIELDS = ("prompt_token_ids", "completion_token_ids", "bad_words_token
 _MEDIA_TYPES = ("image_url", "video_url")
 
 
-def check_fields(body: Json, vocabulary: int, *, shares_caches: bool) -> None:
+def check_fields(body: Json, vocabulary: int) -> None:
     for field, cause in _REFUSED.items():
         if body.get(field):
             raise _unsupported(field, cause)
-    if shares_caches and body.get("cache_salt") is not None:
-        raise _unsupported("cache_salt", "this pod's args turn on a cache that all clients share")
     if isinstance(switches := body.get("chat_template_kwargs"), dict):
         for name in switches.keys() - _TEMPLATE_SWITCHES:
             known = ", ".join(_TEMPLATE_SWITCHES)

@@ -3,6 +3,7 @@
 import json
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -19,11 +20,13 @@ from pdserve_runtime.checkpoint.hashing import (
 from pdserve_runtime.contract import PodConfig
 from pdserve_runtime.contract.fastdeploy import FastDeploySettings
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.sidecar.model_files import Stamps, changed_between, stamp_files
+from pdserve_runtime.sidecar.fastdeploy.overrides import overrides
+from pdserve_runtime.sidecar.model_files import Stamp, Stamps, changed_between, stamp_files
 from pdserve_runtime.sidecar.processes import Process
 
 _WEIGHT_SUFFIXES = (".safetensors", ".pdparams")
 _NAMED_FILES = (*TOKEN_FILES, "tokenizer.model")
+_HEAD = "MTP weights"
 _CACHE_TYPE = "kv_cache_quant_type"
 _WEIGHT_TYPES = ("dense_quant_type", "moe_quant_type")
 _THREADS = 4  # a network disk gives several readers more than one
@@ -34,11 +37,14 @@ _STAGE = "reading the checkpoint"
 class Checkpoint:
     """FastDeploy reads the files by itself, so they must stay the same until it has loaded them."""
 
-    def __init__(self, config: PodConfig, settings: FastDeploySettings, server: Process) -> None:
-        self._config, self._settings, self._server = config, settings, server
+    def __init__(
+        self, config: PodConfig, settings: FastDeploySettings, server: Process, words: Sequence[str]
+    ) -> None:
+        self._config, self._settings = config, settings
+        self._server, self._words = server, words
         self.stage = _STAGE
         self._identity: dict[str, str] = {}
-        self._stamps: dict[Path, Stamps] = {}  # by folder, from before the hash
+        self._stamps: dict[Path, Stamps] = {}  # by folder or single file, from before the hash
         port = settings.ports.engine_queue
         self._record = Path(tempfile.gettempdir(), f"pdserve-fastdeploy-{port}-identity")
 
@@ -53,9 +59,19 @@ class Checkpoint:
         if self._settings.mtp_folder:
             advice = "name the MTP head in speculative.model, and "
             head = _visible(self._settings.mtp_folder, advice)
-        for one in filter(None, (folder, head)):
+        named: dict[str, Path] = {_HEAD: head} if head else {}
+        texts = {}
+        for flag, source in overrides(self._words).items():
+            if isinstance(source, Path):
+                named[flag] = source
+            else:
+                texts[flag] = digest_json(source)
+        for one in (folder, *named.values()):
             self._take_stamps(one)
-        self._identity = self._read_settings(folder) | self._hash_files(folder, head)
+        for one in filter(None, (folder, head)):
+            if not any(path.suffix in _WEIGHT_SUFFIXES for path in self._stamps[one]):
+                raise invalid(one, f"no {' or '.join(_WEIGHT_SUFFIXES)} file")
+        self._identity = self._read_settings(folder) | self._hash_files(folder, named) | texts
         return self._identity
 
     def confirm(self) -> None:
@@ -68,12 +84,10 @@ class Checkpoint:
         self._record.write_text(json.dumps([self._server, self._identity]))
 
     def _take_stamps(self, folder: Path) -> None:
-        self._stamps[folder] = stamps = stamp_files(folder)
+        self._stamps[folder] = stamp_files(folder)
         # The server may have read a file before its stamp was taken.
         since = self._server.start_time + _CLOCK_SECONDS
         _refuse_changes(changed_between(folder, since, time.time()))
-        if not any(path.suffix in _WEIGHT_SUFFIXES for path in stamps):
-            raise invalid(folder, f"no {' or '.join(_WEIGHT_SUFFIXES)} file")
 
     def _read_settings(self, folder: Path) -> dict[str, str]:
         model = read_json(folder / "config.json")
@@ -86,27 +100,35 @@ class Checkpoint:
             "config.json": digest_json({key: model[key] for key in model.keys() - SAVING_KEYS}),
         }
 
-    def _hash_files(self, folder: Path, head: Path | None) -> dict[str, str]:
+    def _hash_files(self, folder: Path, named: dict[str, Path]) -> dict[str, str]:
+        """Each of `named` is one item. The files of the model's folder are sorted into several."""
+
         def report(share: str) -> None:
             self.stage = f"{_STAGE}: {share}"
 
-        stamps = [stamp for files in self._stamps.values() for stamp in files.values()]
-        spans = list(dict.fromkeys(Span(stamp.target, 0, stamp.size) for stamp in stamps))
-        found = hash_spans(spans, report, threads=_THREADS, is_wanted=lambda: self._server.alive)
-        hashes = {span.file: value for span, value in zip(spans, found, strict=True)}
-
-        fields: dict[str, list[tuple[str, bytes]]] = {}
+        head = named.get(_HEAD)
         of_head = self._stamps[head] if head and folder in head.parents else {}
+        fields: dict[str, dict[str, Stamp]] = {}
         for path, stamp in self._stamps[folder].items():
             name = str(path.relative_to(folder))
             if name != "config.json" and path not in of_head:
-                fields.setdefault(_field_of(name), []).append((name, hashes[stamp.target]))
-        if head:
-            fields["MTP weights"] = [
-                (str(path.relative_to(head)), hashes[stamp.target])
-                for path, stamp in self._stamps[head].items()
-            ]
-        return {field: digest_named(files) for field, files in sorted(fields.items())}
+                fields.setdefault(_field_of(name), {})[name] = stamp
+        for field, root in named.items():
+            fields[field] = {
+                str(path.relative_to(root)): stamp
+                for path, stamp in self._stamps[root].items()
+                # A tokenizer's folder may hold another model's weights, which are not loaded.
+                if field == _HEAD or path.suffix not in _WEIGHT_SUFFIXES
+            }
+
+        stamps = [stamp for files in fields.values() for stamp in files.values()]
+        spans = list(dict.fromkeys(Span(stamp.target, 0, stamp.size) for stamp in stamps))
+        found = hash_spans(spans, report, threads=_THREADS, is_wanted=lambda: self._server.alive)
+        hashes = {span.file: value for span, value in zip(spans, found, strict=True)}
+        return {
+            field: digest_named((name, hashes[stamp.target]) for name, stamp in files.items())
+            for field, files in sorted(fields.items())
+        }
 
 
 def _field_of(name: str) -> str:

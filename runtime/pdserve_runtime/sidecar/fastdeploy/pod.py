@@ -1,6 +1,7 @@
 """The sidecar of FastDeploy: finds its server, copies its logs and translates its answers."""
 
 import asyncio
+import logging
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -14,12 +15,15 @@ from pdserve_runtime.process.lifecycle import read_settings
 from pdserve_runtime.sidecar.at_once import cross_at_once
 from pdserve_runtime.sidecar.engine import Sidecar
 from pdserve_runtime.sidecar.fastdeploy.fields import check_fields
+from pdserve_runtime.sidecar.fastdeploy.identity import Checkpoint
 from pdserve_runtime.sidecar.fastdeploy.log_files import LogFiles
 from pdserve_runtime.sidecar.fastdeploy.run import FastDeployRun, queue_sockets
 from pdserve_runtime.sidecar.fetch import fetched_commits
 from pdserve_runtime.sidecar.processes import Process, find_server
 from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.errors import not_ready
+
+log = logging.getLogger(__name__)
 
 _CLIENTS_FAULT = ("invalid_request_error", "invalid_request")  # from chat, and from completions
 
@@ -33,7 +37,10 @@ class FastDeployPod(Sidecar):
         super().__init__(config, "FastDeploy", ports.api, ports.metrics, cross_at_once)
         self._logs = LogFiles(Path(self._settings.log_folder))
         self._run: FastDeployRun | None = None
+        self._words: list[str] = []  # the command line of the server that was found last
         self.state.show_commits(fetched_commits(config, self._settings))
+        if self._settings.shares_caches:
+            log.warning("args ask for a cache that all API keys and all values of cache_salt share")
 
     async def _follow_logs(self) -> NoReturn:
         await self._logs.follow()
@@ -43,16 +50,18 @@ class FastDeployPod(Sidecar):
         marks = {FASTDEPLOY_MODULE, f"--engine-worker-queue-port={port}"}
         record = Path(tempfile.gettempdir(), f"pdserve-fastdeploy-{port}")
         sockets = [path for path in queue_sockets(self._settings.ports) if path.exists()]
-        server = find_server(marks, record, since_ticks)
-        if server is None:  # a killed run leaves its sockets, and the next could not bind them
-            for path in sockets:
-                with suppress(OSError):
-                    path.unlink()
-        return server
+        if found := find_server(marks, record, since_ticks):
+            server, self._words = found
+            return server
+        for path in sockets:  # a killed run leaves its sockets, and the next could not bind them
+            with suppress(OSError):
+                path.unlink()
+        return None
 
     def _begin_run(self, server: Process) -> FastDeployRun:
         self._logs.last_error = ""
-        self._run = FastDeployRun(self._config, self._settings, self.state, server)
+        checkpoint = Checkpoint(self._config, self._settings, server, self._words)
+        self._run = FastDeployRun(self._settings, checkpoint, self.state, server)
         return self._run
 
     async def _stop_quoting_logs(self) -> None:
@@ -64,7 +73,7 @@ class FastDeployPod(Sidecar):
 
     def _check_fields(self, body: Json) -> None:
         assert self._run is not None
-        check_fields(body, self._run.vocabulary, shares_caches=self._settings.shares_caches)
+        check_fields(body, self._run.vocabulary)
 
     def _true_status(self, status: int, body: bytes) -> int:
         if status == 304:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pdserve_runtime.checkpoint.files import read_json
 from pdserve_runtime.checkpoint.hashing import digest
-from pdserve_runtime.contract import POD_IP_ENV, CacheStatus, PodConfig, PushAddress
+from pdserve_runtime.contract import POD_IP_ENV, CacheStatus, PushAddress
 from pdserve_runtime.contract.fastdeploy import (
     FASTDEPLOY_BLOCK_SIZE,
     FastDeployPorts,
@@ -28,10 +28,14 @@ class FastDeployRun(EngineRun):
     _health_meanings = _HEALTH_MEANINGS
 
     def __init__(
-        self, config: PodConfig, settings: FastDeploySettings, state: SidecarState, server: Process
+        self,
+        settings: FastDeploySettings,
+        checkpoint: Checkpoint,
+        state: SidecarState,
+        server: Process,
     ) -> None:
         super().__init__(state, server)
-        self._settings, self._checkpoint = settings, Checkpoint(config, settings, server)
+        self._settings, self._checkpoint = settings, checkpoint
         self._started = server.start_time  # read once, since the clock may be set later
         self._messagers: dict[int, Process] = {}  # by rank
         self.vocabulary = 0  # how many token ids the model has; 0 if its config does not say

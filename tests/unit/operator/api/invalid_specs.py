@@ -15,18 +15,7 @@ _INVALID_FOR_FASTDEPLOY = [
     ({"prefill": {"args": ["--tensor-par=2"]}}, "spec.prefill.args"),
     ({"prefill": {"args": ["-tp", "2"]}}, "spec.prefill.args"),
     ({"prefill": {"args": ["--data-parallel-size", "2"]}}, "spec.prefill.args"),
-    ({"decode": {"args": ["--tokenizer", "/other"]}}, "spec.decode.args"),
-    ({"prefill": {"args": ["--chat-template=/a.jinja"]}}, "spec.prefill.args"),
     ({"prefill": {"args": ["--host=0.0.0.0"]}}, "spec.prefill.args"),
-    ({"decode": {"args": ["--controller-port", "9000"]}}, "spec.decode.args"),
-    *(
-        ({role: {"args": [flag]}, "router": {"apiKeySecret": {"name": "a"}}}, f"spec.{role}.args")
-        for role, flag in [
-            ("prefill", "--enable-prefix-caching"),
-            ("prefill", "--max-enc=100"),
-            ("decode", "--kvcache-storage-backend=file"),
-        ]
-    ),
     ({"model": {"name": "/models/a b"}}, "spec.model.name"),
     ({"model": {"name": "org/model", "maxLength": 15}}, "spec.model.maxLength"),
     ({"model": {"name": "org/model", "quantization": "{}"}}, "spec.model.quantization"),

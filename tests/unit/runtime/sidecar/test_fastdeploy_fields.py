@@ -49,7 +49,7 @@ def media(url, kind="image_url", **more):
 )
 def test_a_field_that_reaches_beyond_its_request_is_refused_by_name(body, field):
     with pytest.raises(HttpError) as refusal:
-        check_fields(body, VOCABULARY, shares_caches=False)
+        check_fields(body, VOCABULARY)
     assert (refusal.value.status, refusal.value.body()["error"]["param"]) == (400, field)
 
 
@@ -66,9 +66,9 @@ def test_a_field_that_reaches_beyond_its_request_is_refused_by_name(body, field)
     ],
 )
 def test_other_requests_pass(body):
-    assert check_fields(body, VOCABULARY, shares_caches=False) is None
+    assert check_fields(body, VOCABULARY) is None
 
 
 def test_token_ids_are_not_taken_on_trust_when_the_vocabulary_is_unknown():
     with pytest.raises(HttpError, match="vocab_size"):
-        check_fields({"prompt": [1]}, 0, shares_caches=False)
+        check_fields({"prompt": [1]}, 0)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pdserve_runtime.contract.fastdeploy import FastDeploySettings
+from pdserve_runtime.contract.fastdeploy import FASTDEPLOY_MODULE, FastDeploySettings
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.sidecar.fastdeploy.identity import Checkpoint
 from pdserve_runtime.sidecar.model_files import changed_between
@@ -40,10 +40,15 @@ def model(tmp_path, monkeypatch):
     return write(tmp_path / "model", dict.fromkeys(FIELDS, bytes(100_000)) | {"config.json": b"{}"})
 
 
-def identity(folder):
+def checkpoint(folder, *args):
     config = fastdeploy_config(folder, "decode", speculative={"method": "mtp"})
     server = SimpleNamespace(alive=True, start_time=time.time())
-    return Checkpoint(config, FastDeploySettings(**config.engine_settings), server).identity()
+    words = ["tini", "--", "python", "-m", FASTDEPLOY_MODULE, *map(str, args), ""]
+    return Checkpoint(config, FastDeploySettings(**config.engine_settings), server, words)
+
+
+def identity(folder, *args):
+    return checkpoint(folder, *args).identity()
 
 
 @pytest.mark.parametrize(("file", "field"), FIELDS.items())
@@ -63,6 +68,44 @@ def test_equal_copies_are_equal(model, tmp_path):
     (copy / "rank0/up").symlink_to("..")
     os.mkfifo(copy / "pipe")
     assert list(identity(copy).items()) == list(identity(model).items())
+
+
+@pytest.mark.parametrize(
+    ("flag", "named", "file"),
+    [("--tokenizer", "own", "own/tokenizer.json"), ("--chat-template", "a.jinja", "a.jinja")],
+)
+def test_the_bytes_that_a_flag_names_count_and_their_place_does_not(model, flag, named, file):
+    first, second = (write(model.with_name(name), {file: b"one"}) for name in "ab")
+    before = identity(model, flag, first / named)
+    assert before.keys() - identity(model).keys() == {flag}
+    assert identity(model, flag, "/overruled", f"{flag[:-2]}={second / named}") == before
+
+    loading = checkpoint(model, flag, first / named)
+    loading.identity()
+    (first / file).write_bytes(b"other")
+    with pytest.raises(FatalError, match=f"CacheMismatch: {first / file} changed"):
+        loading.confirm()
+    after = identity(model, flag, first / named)
+    assert [name for name in after if after[name] != before[name]] == [flag]
+
+
+def test_a_template_that_is_spelt_out_counts(model):
+    texts = ["{{ a }}", "{{ b }}", "/{{ a }}" + "x" * 1000]
+    assert len({identity(model, "--chat-template", text)["--chat-template"] for text in texts}) == 3
+
+
+def test_weights_beside_a_tokenizer_and_other_flags_do_not_count(model, tmp_path):
+    own = write(tmp_path / "own", {"tokenizer.json": b"{}"})
+    before = identity(model, "--tokenizer", own)
+    write(own, {"model.safetensors": b"1"})
+    assert identity(model, "--tokenizer", own, "--tokenizer-base-url", "/a") == before
+
+
+@pytest.mark.parametrize("flag", ["--tokenizer", "--chat-template"])
+@pytest.mark.parametrize("value", ["/absent", "org/name", "."])
+def test_a_path_that_the_supervisor_cannot_see_is_told_with_the_way_to_mount_it(model, flag, value):
+    with pytest.raises(FatalError, match=f"ModelNotFound: .*{flag} {value}; .*model.volume"):
+        identity(model, flag, value)
 
 
 def test_a_broken_link_is_not_an_absent_file(model):
