@@ -65,7 +65,7 @@ class Cluster(ABC):
         conda.link_clients()
         with caching.locked(_LOCK_FILE):
             if self.is_up():
-                if (running := _READY_FILE.read_text() or versions.DEFAULT.minor) != version:
+                if (running := _READY_FILE.read_text()) != version:
                     raise ToolError(
                         f"the cluster that is up runs Kubernetes {running}, not {version}; "
                         f"run `make down`, or set {versions.VARIABLE}={running}"

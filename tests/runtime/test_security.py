@@ -14,7 +14,7 @@ from pdserve_runtime.contract import API_KEY_ENV
 from pdserve_runtime.process.logs import FORMAT_ENV
 from pdserve_runtime.web.errors import HttpError
 from tests.support.checkpoints import write_checkpoint
-from tests.support.pods import HOST, ModelPod, Router, events
+from tests.support.pods import HOST, IMPATIENT, ModelPod, Router, VllmRouter, events
 from tests.support.waiting import wait_for
 
 KEY, POD_KEY, SECRET = "key-4f1c9a", "pod-key-90be3c", "zebra-7d20e1"
@@ -203,6 +203,18 @@ def test_a_pod_accepts_every_line_of_its_key_and_nobody_once_it_has_none(served)
     for emptied in ("\n", None):
         with holding(decode.config.pod_key_file, emptied):
             assert not admitted()
+
+
+def test_a_router_with_another_pod_key_names_that_cause(served, tmp_path, keep):
+    (key := tmp_path / "key").write_text("another")
+    router = keep(Router(served[2], env=IMPATIENT, pod_key_file=str(key))).wait_ready()
+    answer = router.post(prompt="a")
+    assert answer.status_code == 503 and "pod key" in answer.json()["error"]["message"]
+
+
+def test_vllm_router_can_send_the_pod_key(served, keep):
+    theirs = keep(VllmRouter(*served[1:], env={"OPENAI_API_KEY": POD_KEY})).wait_ready("/health")
+    assert theirs.post(model="tiny", prompt="a", max_tokens=2).status_code == 200
 
 
 def test_a_pod_that_lacks_its_key_does_not_start(tiny_model, keep):

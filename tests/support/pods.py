@@ -226,7 +226,7 @@ class Router(Server):
 
 
 class VllmRouter(Server):
-    def __init__(self, prefill, decode, *args):
+    def __init__(self, prefill, decode, *args, env=None):
         port = free_port()
         command = [
             *(Path(sys.executable).with_name("vllm-router"), "--vllm-pd-disaggregation"),
@@ -234,7 +234,7 @@ class VllmRouter(Server):
             *("--host", HOST, "--port", str(port)),
             *("--prometheus-host", HOST, "--prometheus-port", str(free_port())),
         ]
-        super().__init__([*command, *args], port)
+        super().__init__([*command, *args], port, env)
 
 
 def raw_request(body):

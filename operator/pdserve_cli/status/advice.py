@@ -1,7 +1,10 @@
 """What to do about each reason. docs/troubleshooting.md is generated from this."""
 
 _PREVIOUS = "Read `kubectl logs POD --previous`."
-_SIDECAR = "Read FastDeploy's log files in `kubectl logs POD -c supervisor`."
+_SIDECAR = (
+    "Read FastDeploy's log files in `kubectl logs POD -c supervisor` or, once the pod has served,"
+    " in its `/tmp/log`."
+)
 
 ADVICE = {
     "Starting": "The message names a pod and what it waits for. If a container never starts,"
@@ -59,7 +62,8 @@ ADVICE = {
     " CPU, lower `model.maxLength`.",
     "Unreachable": "Let the operator reach port 8000 of model pods.",
     "FingerprintMismatch": "A pod has other weights, files or settings than its revision. Put"
-    " the old files back, or change `rollout.restartedAt` to roll the new ones out.",
+    " the old files back and delete that pod, or change `rollout.restartedAt` to roll the new ones"
+    " out.",
     "TransferFailed": "Check what blocks port 8001, or with NIXL any port, between the pods.",
     "TransferStuck": "A NIXL read never ended, so the pod restarted. Check its peer and the"
     " network.",

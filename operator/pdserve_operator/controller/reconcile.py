@@ -75,7 +75,7 @@ class Reconciler:
         """Returns False to ask for another pass: a router that learns of a pod causes no event."""
         view = view_of(self._store, key)
         # Gates come first, since running pods need them even if the spec is invalid.
-        told = self._gates.follow(key, view.sets if view else [])
+        told = self._gates.follow(key, view.sets if view else [], view.pins if view else {})
         if view is None:
             self._pod_keys.forget(key)
             self._applied.pop(key, None)
@@ -92,6 +92,8 @@ class Reconciler:
                 else [str(error)]
             )
             await self._report(view, Target(), blocker=Finding("InvalidSpec", "; ".join(lines)))
+            if view.sets:  # a pod that replaces a lost one cannot start without its key
+                await self._pod_keys.ensure(view.parent)
             return True
         if not fresh and resizes_live_sets(view, intent.target):
             # The store may still count a pod that has died, and a scale-down would rely on it.

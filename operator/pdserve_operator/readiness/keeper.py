@@ -11,7 +11,7 @@ import aiohttp
 
 from pdserve_operator.api.names import CACHE_READY_GATE, TRANSFER_GATE
 from pdserve_operator.fleet.pins import Pin, first_known
-from pdserve_operator.fleet.sets import PodSet, recorded_pins
+from pdserve_operator.fleet.sets import PodSet
 from pdserve_operator.kube.client import ApiError, Kube, timestamp
 from pdserve_operator.objects import Key, Object, name_of, uid_of, version_of
 from pdserve_operator.readiness import gate
@@ -53,7 +53,7 @@ class GateKeeper:
         async with self._tasks:
             await asyncio.Future()
 
-    def follow(self, key: Key, sets: Sequence[PodSet]) -> Told:
+    def follow(self, key: Key, sets: Sequence[PodSet], pins: Mapping[str, Pin]) -> Told:
         """Follow exactly the pods of these sets of one deployment. `run` must have started."""
         group = self._groups.pop(key, None) or _Group(
             self._session,
@@ -63,8 +63,8 @@ class GateKeeper:
             partial(self._on_news, key),
         )
         pods = [pod for pod_set in sets for pod in pod_set.active if gate.has_gate(pod)]
-        group.follow(pods, recorded_pins(sets))
-        if sets:
+        group.follow(pods, pins)
+        if sets or pins:
             self._groups[key] = group
         return group.told
 

@@ -29,8 +29,8 @@ def choose_pins(known: Pin, pods: Sequence[FollowedPod], opening: Mapping[str, b
     for pod in pods:
         # A prefill pod alone serves nobody, so only a decode pod decides.
         if pod.role == "decode" and not objection(pod, known):
-            if pod.report is None and is_ready(pod.pod):
-                break  # it is about to answer an operator that has just started
+            if not isinstance(pod.report, PodStatus) and is_ready(pod.pod):
+                break  # a pod that serves decides, even if it has not answered yet
             if pod.cache and opening[name_of(pod.pod)]:
                 its = Pin(fingerprint=pod.cache.fingerprint, identity=pod.cache.identity)
                 in_force = first_known([known, its])

@@ -18,6 +18,11 @@ def add_api_keys(pod: Object, container: Object, deployment: PDDeployment) -> No
         _mount(pod, container, API_KEY_FILE, secret.key, secretName=secret.name, optional=True)
 
 
+def has_pod_key(template: Object) -> bool:
+    volumes = template["spec"].get("volumes", [])
+    return any(volume.get("secret", {}).get("secretName") == POD_KEYS_SECRET for volume in volumes)
+
+
 def _mount(pod: Object, container: Object, file: str, entry: str, **secret: object) -> None:
     folder, _, name = file.rpartition("/")
     volume = "pdserve-" + folder.rpartition("/")[2]

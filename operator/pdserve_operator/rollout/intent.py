@@ -59,6 +59,15 @@ class View:
     sets: list[PodSet]
     learnt: Mapping[str, Pin] = field(default_factory=dict)  # from the pods, by revision
 
+    @property
+    def pins(self) -> dict[str, Pin]:
+        """The recorded pins. The status keeps the current revision's if its sets are deleted."""
+        status, pins = self.parent.get("status", {}), recorded_pins(self.sets)
+        if revision := status.get("revision"):
+            commits = Commits(model=status.get("commit"), draft=status.get("draftCommit"))
+            pins.setdefault(revision, Pin(commits=commits if commits != Commits() else None))
+        return pins
+
 
 @dataclass(frozen=True)
 class Intent:
@@ -75,7 +84,7 @@ def intent_of(view: View, chart: Defaults, now: datetime) -> Intent:
     desired = {role: render.replica_set(deployment, role, chart, revision) for role in POD_ROLES}
     current = [s for s in view.sets if s.name == name_of(desired[s.role])]
     desired |= {s.role: render.as_recorded(desired[s.role], s) for s in current}
-    pin = first_known(pins.get(revision, Pin()) for pins in (recorded_pins(view.sets), view.learnt))
+    pin = first_known(pins.get(revision, Pin()) for pins in (view.pins, view.learnt))
     desired |= {role: render.pinned(desired[role], pin) for role in MODEL_ROLES}
 
     for scaler in active_scalers(view.scalers).values():

@@ -9,15 +9,15 @@ from pdserve_operator.api.spec import RolloutSpec
 from pdserve_operator.fleet.diagnosis import failures
 from pdserve_operator.fleet.sets import PodSet, is_recovering, passed_transfer_gate_as, usable_pods
 from pdserve_operator.objects import is_terminating
+from pdserve_operator.render.keys import has_pod_key
 from pdserve_operator.rollout.intent import Target
 from pdserve_operator.rollout.plan import Budget, SetState, plan
 
 
 def budgets(rollout: RolloutSpec, wanted: Mapping[PodRole, int]) -> dict[PodRole, Budget]:
     def budget(role: PodRole, replicas: int) -> Budget:
-        if (
-            role == "router"
-        ):  # a router needs no GPU, so there is always room to start new ones first
+        # A router needs no GPU, so there is always room to start new ones first.
+        if role == "router":
             return Budget(replicas, surge=replicas, unavailable=0)
         surge = to_pods(rollout.max_surge, replicas, round_up=True)
         unavailable = to_pods(rollout.max_unavailable, replicas, round_up=False)
@@ -64,6 +64,9 @@ def next_replicas(
     replicas = plan(budgets=budgets(rollout, target.replicas), current=current, old=old)
     if not target.replicas["prefill"]:
         replicas |= _prefill_still_needed(target, sets, replicas)
+    if _routers_would_be_refused(target, sets):
+        model_sets = (s for s in (*old, *current.values()) if s.role != "router")
+        replicas |= {s.name: s.replicas for s in model_sets}
     return replicas
 
 
@@ -72,6 +75,16 @@ def can_be_deleted(old: PodSet, target: Target, sets: Sequence[PodSet]) -> bool:
     alone = old.role == "router" or old.revision == target.revision
     kin = [old] if alone else [s for s in sets if s.revision == old.revision and s.role != "router"]
     return not (is_terminating(old.replica_set) or any(s.replicas or s.pods for s in kin))
+
+
+def _routers_would_be_refused(target: Target, sets: Sequence[PodSet]) -> bool:
+    """A router of release 0.1.0 sends no pod key, so new model pods must wait until it has gone."""
+    keyless = [s for s in sets if not has_pod_key(s.template)]
+    return (
+        target.replicas["decode"] > 0
+        and any(s.role == "router" and s.ready for s in keyless)
+        and not any(s.role == "decode" and target.is_current(s) for s in keyless)
+    )
 
 
 def _prefill_still_needed(

@@ -20,6 +20,7 @@ from pdserve_operator.rollout.intent import Target
 from pdserve_runtime.contract import HTTP_PORT
 
 _HEADLINE_LENGTH = 120
+_FAULTS_OF_A_COMMIT = ("InvalidCheckpoint", "ModelNotFound", "UnsupportedModel")
 
 
 def condition(obj: Object, kind: str, holds: bool | None, finding: Finding, now: str) -> Condition:
@@ -51,7 +52,7 @@ def build_status(
     """`blocker` is why the spec could not be applied, and `delay` what a rollout waits for."""
     current = [pod_set for pod_set in sets if target.is_current(pod_set)]
     old = [pod_set for pod_set in sets if not target.is_current(pod_set)]
-    failure = blocker or _failure(current, old)
+    failure = blocker or _with_consequence(_failure(current, old), target, old)
     unfinished = failure or _unfinished(target, current, old, delay)
     can_decode = any(usable_pods(s, sets) for s in sets if s.role == "decode")
     can_serve = can_decode and _ready(sets, "router") > 0
@@ -105,6 +106,19 @@ def _failure(current: Sequence[PodSet], old: Sequence[PodSet]) -> Finding | None
                 advice = "old pods make room only as far as rollout.maxUnavailable allows"
                 return Finding(found.reason, f"{found.message}; {advice}")
     return None
+
+
+def _with_consequence(
+    failure: Finding | None, target: Target, old: Sequence[PodSet]
+) -> Finding | None:
+    """Adds what the pod that failed cannot know."""
+    if failure and failure.reason in _FAULTS_OF_A_COMMIT and target.commits:
+        more = "the revision keeps its commit, so change rollout.restartedAt to take a newer one"
+    elif failure and failure.reason == "InvalidApiKey" and _ready(old, "router"):
+        more = "the old routers still admit whoever they did before"
+    else:
+        return failure
+    return Finding(failure.reason, f"{failure.message}; {more}")
 
 
 def _room_may_come(current: Sequence[PodSet], old: Sequence[PodSet]) -> bool:

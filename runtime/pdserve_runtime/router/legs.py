@@ -29,6 +29,10 @@ class BusyError(RefusedError):
     """The pod is full. Waiting for it would only move its queue into the router."""
 
 
+class PodKeyError(RefusedError):
+    """The pod and this router have different keys, as for a while after their Secret changes."""
+
+
 class UnfitError(LegError):
     """The pod will never take this stream over, though another may."""
 
@@ -71,7 +75,7 @@ async def post(
             http.post(url, data=data, headers=headers, timeout=_TIMEOUT) as answer,
         ):
             if answer.status == 401:  # the client's key is not at fault, so it must not get this
-                raise RefusedError(HttpError(503, "the pod refuses this router's pod key"))
+                raise PodKeyError(HttpError(503, "a model pod refuses this router's pod key"))
             if answer.status == 429:
                 raise BusyError(pod_error(answer.status, await answer.read()))
             if answer.status >= 500:

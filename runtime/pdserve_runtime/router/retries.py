@@ -9,7 +9,14 @@ from functools import partial
 
 from aiohttp import web
 
-from pdserve_runtime.router.legs import BusyError, LegError, LostError, RefusedError, UnfitError
+from pdserve_runtime.router.legs import (
+    BusyError,
+    LegError,
+    LostError,
+    PodKeyError,
+    RefusedError,
+    UnfitError,
+)
 from pdserve_runtime.router.pairing import Route, choose_prefill, choose_route
 from pdserve_runtime.router.pods import Pod, Pods, able_decodes
 from pdserve_runtime.router.request import Dispatch, RoutedRequest
@@ -143,7 +150,7 @@ class Retries:
         self._note_loss(failure)
 
     def _note_loss(self, failure: LegError) -> None:
-        if isinstance(failure, BusyError | LostError):
+        if isinstance(failure, BusyError | LostError | PodKeyError):
             self._last_loss = failure.error
         if isinstance(failure, LostError):
             self._losses += 1

@@ -8,9 +8,11 @@ from pdserve_operator.api.names import COMMITS_ANNOTATION
 from pdserve_operator.fleet.pins import Pin
 from pdserve_operator.fleet.sets import PodSet
 from pdserve_operator.objects import annotation_of, name_of
+from pdserve_operator.readiness.gate import Unreachable
 from pdserve_operator.readiness.pinning import choose_pins, objection
 from pdserve_operator.readiness.transfer_gate import FollowedPod
 from pdserve_operator.rollout.intent import View, intent_of
+from pdserve_operator.status.conditions import build_status
 from pdserve_runtime.contract import Commits
 from tests.unit.operator.builders import manifest
 from tests.unit.operator.readiness.test_transfer_gate import member
@@ -61,12 +63,14 @@ def test_weights_that_have_not_loaded_yet_keep_others_out_but_are_not_recorded()
 
 def test_with_no_record_a_pod_that_serves_wins_even_if_it_answers_late():
     serving, newcomer = pod("z", "old", ready=True), pod("a", "new")
-    assert pins(newcomer, FollowedPod(serving.pod, None)).settled == Pin()
+    for silence in (None, Unreachable("timed out")):
+        assert pins(newcomer, FollowedPod(serving.pod, silence)).settled == Pin()
     assert pins(newcomer, serving).settled.fingerprint == "old"
 
 
-def intent(live=(), learnt=None, **spec):
-    view = View(manifest(**spec), [], [PodSet(found, []) for found in live], learnt or {})
+def intent(live=(), learnt=None, status=None, **spec):
+    parent = manifest(**spec) | {"status": status or {}}
+    view = View(parent, [], [PodSet(found, []) for found in live], learnt or {})
     return intent_of(view, Defaults(), datetime.now(UTC))
 
 
@@ -90,3 +94,14 @@ def test_a_pin_is_recorded_and_passes_to_later_sets_of_its_revision_alone():
     assert (given(edited), edited.target.commits) == ([old, old, ""], OLD)
     rolled = intent(live, {revision: Pin(commits=OLD)}, rollout={"restartedAt": "now"})
     assert (given(rolled), rolled.target.commits) == (["", "", ""], None)
+
+
+def test_the_status_shows_both_commits_and_keeps_them_when_the_sets_are_deleted():
+    spec = {"speculative": {"method": "mtp", "model": "org/draft"}}
+    both = Commits(model=OLD.model, draft=NEW.model)
+    target = intent(learnt={intent(**spec).target.revision: Pin(commits=both)}, **spec).target
+    parent = {"metadata": {"name": "chat", "generation": 1}}
+    status = build_status(parent=parent, target=target, sets=[], now="now").model_dump()
+    assert (status["commit"], status["draftCommit"]) == (both.model, both.draft)
+    assert given(intent(status=status, **spec)) == [both.model_dump(), both.model_dump(), ""]
+    assert given(intent(status=status, rollout={"restartedAt": "now"}, **spec)) == ["", "", ""]

@@ -18,10 +18,10 @@ from pdserve_operator.api.names import (
 from pdserve_operator.fleet.sets import PodSet
 from pdserve_operator.objects import name_of
 from pdserve_operator.rollout.intent import View, intent_of
-from pdserve_operator.rollout.steps import can_be_deleted
+from pdserve_operator.rollout.steps import can_be_deleted, next_replicas
 from pdserve_operator.status.scalers import scaler_status
 from tests.unit.operator.api.invalid_specs import FASTDEPLOY
-from tests.unit.operator.builders import deployment, manifest
+from tests.unit.operator.builders import deployment, manifest, pod
 
 EDIT = {"decode": {"maxSequences": 4}}
 
@@ -171,3 +171,22 @@ def test_a_scaler_starts_no_prefill_pod_that_could_never_pair(gpus, replicas, re
         == ("spec.prefill.gpus must be 0" in active.message)
         == bool(gpus)
     )
+
+
+@pytest.mark.parametrize(("old_routers", "new_pods"), [(1, 0), (0, 1)])
+def test_pods_that_ask_for_a_key_wait_for_routers_that_send_none_to_go(old_routers, new_pods):
+    live = installed()
+    for found in live:  # as release 0.1.0 made them
+        del found["metadata"]["annotations"][TEMPLATE_ANNOTATION]
+        template_of(found)["spec"]["volumes"] = []
+    counts = (1, 1, old_routers)
+    sets = [PodSet(s, [pod(ready=True)] * n) for s, n in zip(live, counts, strict=True)]
+
+    def planned(**spec):
+        wanted = intent(live, chart(2), **spec)
+        rollout = wanted.deployment.spec.rollout
+        replicas = next_replicas(rollout, wanted.target, sets, (), datetime.now(UTC))
+        return [replicas[wanted.target.set_names[role]] for role in MODEL_ROLES]
+
+    assert planned(rollout={"restartedAt": "now"}) == [new_pods] * 2
+    assert planned(decode={"replicas": 3}) == [1, 3], "the old pods ask for no key"

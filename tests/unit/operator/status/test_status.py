@@ -8,12 +8,15 @@ from pdserve_operator.fleet.sets import PodSet, is_recovering, pod_sets
 from pdserve_operator.objects import slim
 from pdserve_operator.rollout.intent import Target
 from pdserve_operator.status.conditions import build_status
+from pdserve_runtime.contract import Commits
 from tests.unit.operator.builders import pod, pod_set
 
 PARENT = {"metadata": {"name": "chat", "namespace": "team", "generation": 3}}
 
 
-def status_of(*, old=(), parent=PARENT, blocker=None, replicas=None, pending=(), **pods):
+def status_of(
+    *, old=(), parent=PARENT, blocker=None, replicas=None, pending=(), commits=None, **pods
+):
     """One Ready pod per role, unless `pods` gives a role's pods or its whole set."""
     sets = list(old)
     for role in POD_ROLES:
@@ -24,6 +27,7 @@ def status_of(*, old=(), parent=PARENT, blocker=None, replicas=None, pending=(),
         replicas=dict.fromkeys(POD_ROLES, 1) | (replicas or {}),
         set_names={role: role for role in POD_ROLES},
         pending_defaults=pending,
+        commits=commits,
     )
     return build_status(parent=parent, target=target, sets=sets, blocker=blocker, now="now")
 
@@ -192,3 +196,20 @@ def test_a_pod_whose_node_is_lost_says_so():
     assert pod_failure(stale).reason == "NodeLost"
     stale["status"]["conditions"][0]["reason"] = "ReadinessGatesNotReady"
     assert pod_failure(stale) is None
+
+
+def degraded(**fields):
+    return next(c.message for c in status_of(**fields).conditions if c.type == "Degraded")
+
+
+def test_a_broken_commit_comes_with_the_way_to_a_newer_one():
+    broken = [restarted(message="InvalidCheckpoint: config.json is empty")]
+    assert "restartedAt" in degraded(decode=broken, commits=Commits(model="a" * 40))
+    assert "restartedAt" not in degraded(decode=broken)
+
+
+def test_keys_that_are_not_in_force_are_said_to_be_so():
+    failing = [restarted(message="InvalidApiKey: it is missing")]
+    old = [pod_set("router", [pod(ready=True)], name="old")]
+    assert "still admit" in degraded(router=failing, old=old)
+    assert "still admit" not in degraded(router=failing)

@@ -17,6 +17,7 @@ NAMES = {key_digest(b"first"): "", key_digest(b"sec#ond"): "team b", key_digest(
         CLEAN.replace("\n", " \N{NO-BREAK SPACE}\n\t").encode(),
         CLEAN.replace("the chat", "caf\xe9").encode("latin-1"),
         (CLEAN + CLEAN).encode(),
+        *(CLEAN.replace("the chat", f"the{gap}chat").encode() for gap in "\f\x85\u2028"),
     ],
 )
 def test_a_list_reads_the_same_however_it_was_saved(saved):
@@ -31,6 +32,7 @@ def test_a_list_reads_the_same_however_it_was_saved(saved):
         (b"sesame# a", "several words"),
         ("sesame\N{ZERO WIDTH SPACE}".encode(), "invisible character"),
         ("sesame".encode("utf-16"), "UTF-8"),
+        (b"---", "no letter or digit"),
         (b"first # another name", "repeats a key"),
     ],
 )
@@ -44,3 +46,8 @@ def test_an_unclear_line_admits_nobody_and_is_named_but_not_quoted(line, cause):
 def test_a_name_always_fits_a_label():
     names, problems = read_key_list(b"a\xff # caf\xe9\nb # " + b"long" * 100)
     assert (names, problems) == ({key_digest(b"a\xff"): "caf?", key_digest(b"b"): "long" * 16}, [])
+
+
+def test_a_name_never_shows_a_key():
+    names, _ = read_key_list(b"new # replaces old soon\nold # old")
+    assert list(names.values()) == ["replaces [hidden] soon", "[hidden]"]
