@@ -21,7 +21,7 @@ from tests.support.reader import hashes
 from tests.support.waiting import wait_for
 
 STAGES = {
-    "started": "sizing the cache",
+    "started": "sizing the cache and hashing weights",
     "planned": "allocating the cache",
     "allocated": "exporting the cache",
     "exported": "about to signal cache-ready",

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -52,11 +53,12 @@ def test_the_engine_drafts_with_a_fitted_head(fit, tiny_model, tmp_path, new_soc
 
 @pytest.mark.parametrize(
     ("template", "words"),
-    [("", "has no chat template, and"), ("x" * 200 + CHAT_TEMPLATE, "take 243 of 160 tokens")],
+    [(None, "has no chat template, and"), ("x" * 200 + CHAT_TEMPLATE, "take 243 of 160 tokens")],
     ids=["none", "long"],
 )
 def test_a_template_that_it_cannot_use_is_named(tiny_model, tmp_path, template, words):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
-    (folder / "chat_template.jinja").write_text(template)
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"chat_template": template}))
     with pytest.raises(ToolError, match=words):
         Fitter(folder).write_chats(deadline=0)

@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.runtime.conftest import MTP
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import CHAT_TEMPLATE, write_checkpoint
 from tests.support.link import Cut, PodLink
 from tests.support.pods import IMPATIENT, ModelPod, Router, events
 
@@ -160,19 +160,22 @@ def test_a_clients_own_resume_field_and_the_notes_go_no_further(pods):
 
 
 def test_with_no_fit_pod_a_stream_ends_in_an_error(tiny_model, tmp_path, keep):
-    settings = shutil.copytree(tiny_model, tmp_path / "template") / "tokenizer_config.json"
-    settings.write_text(settings.read_text().replace("assistant", "helper"))
-    other_template = keep(ModelPod(settings.parent, served_name="two"))
-    other_weights = keep(ModelPod(write_checkpoint(tmp_path, seed=1), served_name="two"))
-    first, cut = keep(ModelPod(tiny_model)), Cut(3, now=False)
+    model = shutil.copytree(tiny_model, tmp_path / "timed")
+    (model / "chat_template.jinja").write_text("{{ strftime_now('%H') }}" + CHAT_TEMPLATE)
+    others = [
+        keep(ModelPod(model, served_name="two", env={"TZ": "FAR-12"})),  # its prompts differ
+        keep(ModelPod(tiny_model, served_name="two")),
+        keep(ModelPod(write_checkpoint(tmp_path / "weights", seed=1), served_name="two")),
+    ]
+    first, cut = keep(ModelPod(model, env={"TZ": "UTC0"})), Cut(3, now=False)
     link = keep(PodLink(first, [cut]))
-    router = keep(Router(link, other_template, other_weights, env=IMPATIENT)).wait_ready()
+    router = keep(Router(link, *others, env=IMPATIENT)).wait_pods(link, *others)
     stream = events(router.post(**SHARED | CHAT, model="tiny"))
     list(islice(stream, 3))
     first.process.kill()
     (last,) = stream
     assert "model pod failed" in last["error"]["message"]
     assert router.log.count("this pod makes other tokens of the prompt") == 1
-    for pod in (other_template, other_weights):
+    for pod in others:
         assert pod.status().counters.generated_tokens == 0
     assert router.status().counters.failures == 1

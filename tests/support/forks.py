@@ -168,6 +168,7 @@ def _become(command, env, fds):
         os.close(fd)
     os.environ.clear()
     os.environ |= env
+    time.tzset()
     sys.orig_argv, sys.argv = command, command[2:]
     if "PYTHONPATH" in env:
         sys.path[:0] = env["PYTHONPATH"].split(os.pathsep)
