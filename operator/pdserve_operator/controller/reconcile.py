@@ -222,12 +222,15 @@ async def _hold_to_commits(
     """Deals with the pods that were made before their set knew its commits."""
     for pod_set in sets:
         given = annotation_of(pod_set.replica_set["spec"]["template"], COMMITS_ANNOTATION)
-        for pod in pod_set.active if given and pod_set.pin.commits else ():
-            if uid_of(pod) in reported and not annotation_of(pod, COMMITS_ANNOTATION):
-                if reported[uid_of(pod)] == pod_set.pin.commits:
-                    await children.annotate(pod, COMMITS_ANNOTATION, given)  # for its restarts
-                else:  # its replacement is given the commits
-                    await children.evict(pod, "the Hub branch had moved when it looked")
+        if not (given and pod_set.pin.commits):
+            continue
+        for pod in pod_set.active:
+            if uid_of(pod) not in reported or annotation_of(pod, COMMITS_ANNOTATION):
+                continue
+            if reported[uid_of(pod)] == pod_set.pin.commits:
+                await children.annotate(pod, COMMITS_ANNOTATION, given)  # for its restarts
+            else:  # its replacement is given the commits
+                await children.evict(pod, "the Hub branch had moved when it looked")
 
 
 def _with_replicas(replica_set: Object, replicas: int) -> Object:

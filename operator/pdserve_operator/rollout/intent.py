@@ -87,10 +87,11 @@ def intent_of(view: View, chart: Defaults, now: datetime) -> Intent:
     pin = first_known(pins.get(revision, Pin()) for pins in (view.pins, view.learnt))
     desired |= {role: render.pinned(desired[role], pin) for role in MODEL_ROLES}
 
-    for scaler in active_scalers(view.scalers).values():
+    scalers = active_scalers(view.scalers)
+    for scaler in scalers.values():
         if problem := scaler_problem(scaler):
             raise render.TemplateError(f"the PDScaler {name_of(scaler)}: {problem}")
-    scaled = {role: s["spec"]["replicas"] for role, s in active_scalers(view.scalers).items()}
+    scaled = {role: s["spec"]["replicas"] for role, s in scalers.items()}
     refused: dict[PodRole, str] = {}
     if scaled.get("prefill") and spec.prefill.device != spec.decode.device:
         # The API server lets such a spec in only because its own prefill.replicas is 0.

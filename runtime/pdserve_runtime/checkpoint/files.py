@@ -26,6 +26,7 @@ TOKEN_FILES = (
     "tokenizer_config.json",
 )
 
+READ_BYTES = 1 << 18  # few enough to be hashed or checked while they are still in the CPU's cache
 _LFS_POINTER = b"version https://git-lfs."
 
 Value = TypeVar("Value")
@@ -64,8 +65,10 @@ def find_files(folder: Path, pattern: str) -> list[Path]:
     return sorted(path for path in found if not path.name.startswith("."))
 
 
-def token_files(folder: Path) -> list[Path]:
-    return [path for pattern in TOKEN_FILES for path in find_files(folder, pattern)]
+def generation_file(folder: Path) -> Path:
+    """As in transformers, config.json counts only if there is no generation_config.json."""
+    path = folder / "generation_config.json"
+    return path if is_present(path) else folder / "config.json"
 
 
 @contextmanager

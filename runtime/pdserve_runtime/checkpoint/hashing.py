@@ -13,10 +13,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from pdserve_runtime.checkpoint.files import invalid
+from pdserve_runtime.checkpoint.files import READ_BYTES, invalid
 from pdserve_runtime.process.progress import OnProgress, watched
-
-_READ_BYTES = 1 << 18  # small enough to be hashed while it is still in the CPU's cache
 
 # These keys of a config.json say only where and by what it was saved.
 SAVING_KEYS = frozenset({"_commit_hash", "_name_or_path", "transformers_version"})
@@ -55,7 +53,7 @@ def hash_spans(
 
     def hash_span(index: int) -> bytes:
         path, offset, nbytes = spans[index]
-        state, buffer = new_hash(), memoryview(bytearray(min(nbytes, _READ_BYTES)))
+        state, buffer = new_hash(), memoryview(bytearray(min(nbytes, READ_BYTES)))
         try:
             with path.open("rb", buffering=0) as file:
                 file.seek(offset)

@@ -9,6 +9,7 @@ import msgspec
 import safetensors
 
 from pdserve_runtime.checkpoint.files import (
+    READ_BYTES,
     checked,
     find_files,
     invalid,
@@ -20,7 +21,6 @@ from pdserve_runtime.errors import FatalError
 
 WHOLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_COMPARED_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class StoredTensor:
         with opened(self.file) as ours, opened(other.file) as theirs:
             ours.seek(self.offset)
             theirs.seek(other.offset)
-            sizes = (min(left, _COMPARED_BYTES) for left in range(self.nbytes, 0, -_COMPARED_BYTES))
+            sizes = (min(left, READ_BYTES) for left in range(self.nbytes, 0, -READ_BYTES))
             return all(ours.read(size) == theirs.read(size) for size in sizes)
 
 

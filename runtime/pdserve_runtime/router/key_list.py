@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Container
 from typing import NamedTuple
 
+from pdserve_runtime.process.redaction import HIDDEN
+
 _NAME_LENGTH = 64
 _LINE_END = re.compile(r"\r\n?|\n")  # splitlines() would also end a comment at a form feed
 _COMMENT = re.compile(r"(?:^|\s)#")  # a # inside a word is part of a key
@@ -44,7 +46,7 @@ def _digest_of(word: str) -> bytes:
 
 def _label(name: str, keys: Container[bytes]) -> str:
     """A name goes into logs and metrics, so a key that it mentions is hidden."""
-    words = ("[hidden]" if _digest_of(word) in keys else word for word in name.split())
+    words = (HIDDEN if _digest_of(word) in keys else word for word in name.split())
     return " ".join(words)[:_NAME_LENGTH].encode(errors="replace").decode()
 
 

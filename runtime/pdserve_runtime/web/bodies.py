@@ -40,10 +40,7 @@ def raw_body(request: web.Request) -> bytearray:
 
 
 def json_body(request: web.Request) -> Json:
-    return parse_json(raw_body(request))
-
-
-def parse_json(body: bytes | bytearray) -> Json:
+    body = raw_body(request)
     if body.startswith(codecs.BOM_UTF8):  # as Windows tools save a file
         body = body[len(codecs.BOM_UTF8) :]
     try:

@@ -13,7 +13,7 @@ from paddle import Tensor, _C_ops
 
 from pdserve_runtime.builtin.engine.linear import Linear
 from pdserve_runtime.builtin.engine.tensors import cast, to_device
-from pdserve_runtime.checkpoint.files import invalid, opened
+from pdserve_runtime.checkpoint.files import READ_BYTES, invalid, opened
 from pdserve_runtime.checkpoint.hashing import new_hash
 from pdserve_runtime.checkpoint.model import WEIGHT_DTYPES, Model
 from pdserve_runtime.checkpoint.tensors import StoredTensor
@@ -24,7 +24,6 @@ Weights = Mapping[str, Tensor]
 
 # Each type's width in bytes, and the bits of its infinity. Every NaN lies above those.
 _INFINITY = {"F32": (4, 0x7F80_0000), "F16": (2, 0x7C00), "BF16": (2, 0x7F80)}
-_READ_BYTES = 1 << 18  # small enough to be checked while it is still in the CPU's cache
 
 
 class StoredWeights(Mapping[str, Tensor]):
@@ -63,8 +62,8 @@ def _read_finite(name: str, stored: StoredTensor) -> tuple[NDArray[np.uint8], by
     data, state = np.empty(stored.nbytes, np.uint8), new_hash()
     with opened(stored.file) as file:
         file.seek(stored.offset)
-        for start in range(0, stored.nbytes, _READ_BYTES):
-            part = data[start : start + _READ_BYTES]
+        for start in range(0, stored.nbytes, READ_BYTES):
+            part = data[start : start + READ_BYTES]
             if file.readinto(part.data) < len(part):
                 raise invalid(stored.file, f"it ends inside {name}")
             state.update(part.data)

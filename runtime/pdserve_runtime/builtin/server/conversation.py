@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from pdserve_runtime.builtin.server.requests import ChatRequest
+from pdserve_runtime.builtin.server.requests import ChatRequest, without_nulls
 from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
 from pdserve_runtime.builtin.server.unsupported import lacking, off, refuse_lacking
 from pdserve_runtime.web.bodies import Json
@@ -53,7 +53,7 @@ def template_messages(request: ChatRequest, tokenizer: ModelTokenizer) -> list[J
             raise lacking(f"{path}.role", "tools")
         if tokenizer.drops_role(message.role):
             raise lacking(f"{path}.role", "this role with this model, whose template drops it")
-        kept = {key: value for key, value in given.items() if value is not None}
+        kept = without_nulls(given)
         if message.content is None:
             _refuse_misplaced_text(kept, template, path)
         role = developer if message.role == "developer" else message.role

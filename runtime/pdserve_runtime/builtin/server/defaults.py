@@ -4,8 +4,8 @@ from pathlib import Path
 
 import msgspec
 
-from pdserve_runtime.builtin.server.requests import Length, SamplingFields, Stops
-from pdserve_runtime.checkpoint.files import invalid, is_present, read_json
+from pdserve_runtime.builtin.server.requests import Length, SamplingFields, Stops, without_nulls
+from pdserve_runtime.checkpoint.files import checked, generation_file, invalid, read_json
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.web.bodies import Count
 
@@ -51,18 +51,13 @@ class ModelDefaults(SamplingFields, kw_only=True):
 
 
 def read_defaults(folder: Path, vocab_size: int) -> ModelDefaults:
-    path = folder / "generation_config.json"
-    if not is_present(path):
-        path = folder / "config.json"  # where older models keep these settings
-    settings = {name: value for name, value in read_json(path).items() if value is not None}
+    path = generation_file(folder)
+    settings = without_nulls(read_json(path))
     for name, harmless in LACKING_SETTINGS.items():
         if name in settings and settings[name] not in harmless:
             found = f"{path.name} sets {name} to {settings[name]!s:.60}"
             raise FatalError("UnsupportedModel", f"{found}, which the builtin engine lacks")
-    try:
-        defaults = msgspec.convert(settings, ModelDefaults)
-    except msgspec.ValidationError as error:
-        raise invalid(path, error) from error
+    defaults = checked(path, settings, ModelDefaults)
     suppressed = {*defaults.suppress_tokens, *defaults.begin_suppress_tokens}
     if max(suppressed, default=0) >= vocab_size or len(suppressed) == vocab_size:
         raise invalid(

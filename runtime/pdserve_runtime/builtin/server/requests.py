@@ -112,7 +112,7 @@ Kind = TypeVar("Kind", bound=GenerationRequest)
 
 
 def parse_request(body: Json, kind: type[Kind], model_defaults: SamplingFields) -> Kind:
-    given = _without_nulls(body)
+    given = without_nulls(body)
     if given.get("best_of") == given.get("n"):  # the best n of n are all of them
         given.pop("best_of", None)
     refuse_unread(given, {*kind.__struct_fields__, *_READ_ELSEWHERE}, kind.lacking)
@@ -126,11 +126,11 @@ def parse_request(body: Json, kind: type[Kind], model_defaults: SamplingFields) 
     except msgspec.ValidationError as error:
         named = re.search(r"`\$\.(\w+)|field `(\w+)`", str(error))
         raise HttpError(400, str(error), param=named[1] or named[2] if named else None) from error
-    options = _without_nulls(given.get("stream_options", {}))
+    options = without_nulls(given.get("stream_options", {}))
     refuse_unread(options, StreamOptions.__struct_fields__, _STREAM_LACKING, "stream_options.")
     return request
 
 
-def _without_nulls(fields: Json) -> Json:
-    """Clients send null for "use the default"."""
+def without_nulls(fields: Json) -> Json:
+    """Clients and models' files write null for "use the default"."""
     return {name: value for name, value in fields.items() if value is not None}

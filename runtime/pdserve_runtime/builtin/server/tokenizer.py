@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from pdserve_runtime.checkpoint.chat_template import read_chat_template
-from pdserve_runtime.checkpoint.files import checked, invalid, is_present, read_json
+from pdserve_runtime.checkpoint.files import checked, generation_file, invalid, read_json
 from pdserve_runtime.checkpoint.tokenizer import read_tokenizer
 from pdserve_runtime.web.bodies import MAX_BODY_BYTES
 from pdserve_runtime.web.errors import HttpError
@@ -121,10 +121,7 @@ class ModelTokenizer:
             return False
 
     def _find_end_tokens(self) -> tuple[int, ...]:
-        # As in transformers, config.json counts only if there is no generation_config.json.
-        path = self._folder / "generation_config.json"
-        if not is_present(path):
-            path = self._folder / "config.json"
+        path = generation_file(self._folder)
         listed = checked(path, read_json(path), _Ending).eos_token_id
         found: list[int | None] = [*listed] if isinstance(listed, list) else [listed]
         # A chat model ends its turn with its tokenizer's end token, which those files often omit.

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from pdserve_runtime.builtin.engine.start import load_network
 from pdserve_runtime.builtin.server.tokenizer import ModelTokenizer
-from pdserve_runtime.checkpoint.files import token_files
+from pdserve_runtime.checkpoint.files import TOKEN_FILES, find_files
 from pdserve_runtime.checkpoint.model import Model
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.web.errors import HttpError
@@ -105,7 +105,8 @@ def test_the_list_of_token_files_is_what_the_tokenizer_reads(tmp_path, monkeypat
     read, plain_open = set(), Path.open
     monkeypatch.setattr(Path, "open", lambda path, *how: read.add(path) or plain_open(path, *how))
     ModelTokenizer(folder, 260)
-    assert read == {folder / "config.json", *token_files(folder)}
+    token_files = [path for pattern in TOKEN_FILES for path in find_files(folder, pattern)]
+    assert read == {folder / "config.json", *token_files}
 
 
 def test_a_token_that_only_tokenizer_config_adds_is_one_token(tmp_path):
