@@ -107,7 +107,7 @@ def test_a_given_commit_must_be_one(start, given):
 
 
 def test_a_stock_engines_init_container_resolves_once_or_is_told(hub, newer, tmp_path):
-    settings = StockSettings(model_folder=f"{tmp_path}/model", mtp_folder=f"{tmp_path}/mtp")
+    settings = StockSettings(model_folder=f"{tmp_path}/model", draft_folder=f"{tmp_path}/mtp")
     config = fastdeploy_config(NAME, "decode", speculative=DRAFT)
     told = config.model_dump() | {"engineSettings": settings.model_dump()}
 

@@ -26,3 +26,4 @@ class CanaryOffer(Message):
 class CanaryResult(Message):
     incarnation: str  # names the cache of the pod that pulled
     error: str | None = None
+    unchecked: str | None = None  # why a canary that did not fail has proved nothing of the KV

@@ -27,7 +27,7 @@ READY_HOLD_SECONDS = 2
 
 Role = Literal["prefill", "decode"]
 Device = Literal["cpu", "gpu"]
-CacheDtype = Literal["auto", "bfloat16", "block_wise_fp8"]
+CacheDtype = Literal["auto", "bfloat16", "block_wise_fp8", "fp8"]
 
 
 def is_hub_id(source: str) -> bool:
@@ -40,6 +40,7 @@ class ModelSource(Message):
     revision: str | None = None
     served_name: str
     max_length: int | None = None  # None: the model's own limit
+    adapters: dict[str, str] = {}  # by its name, each LoRA adapter's Hub id or absolute path
 
 
 class Commits(Message):
@@ -47,6 +48,7 @@ class Commits(Message):
 
     model: str | None = None
     draft: str | None = None  # of `speculative.model`
+    adapters: dict[str, str] | None = None  # by the adapter's name
 
 
 class CacheSettings(Message):
@@ -56,7 +58,7 @@ class CacheSettings(Message):
 
 
 class SpeculativeSettings(Message):
-    method: Literal["mtp", "ngram"]
+    method: Literal["mtp", "eagle", "ngram"]
     tokens: int = 1
     model: str | None = None  # None: the MTP weights are in the main checkpoint
     revision: str | None = None  # of `model`

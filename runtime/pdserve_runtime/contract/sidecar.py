@@ -11,7 +11,8 @@ class StockSettings(Message):
     """`PodConfig.engine_settings` of any stock engine. Each engine's own class adds to it."""
 
     model_folder: str  # for a Hub id, where the download is linked
-    mtp_folder: str | None = None
+    draft_folder: str | None = None
+    adapter_folders: dict[str, str] = {}  # by the adapter's name
 
 
 class PushAddress(Message):

@@ -66,6 +66,7 @@ class Counters(Message):
     pulls_done: int = 0
     pulls_failed: int = 0  # after each, this pod computes the prompt itself
     bytes_pulled: int = 0
+    pull_microseconds: int = 0  # the time that those bytes took
     engine_restarts: int = 0
 
 
@@ -79,6 +80,7 @@ class PodStatus(Message):
     role: Role
     revision: str
     served_name: str = ""
+    adapters: list[str] = []  # the other names that it serves
     commits: Commits | None = None  # set once the pod knows them, if any weights are on the Hub
     phase: Phase
     stage: str  # what the pod is waiting for, in words

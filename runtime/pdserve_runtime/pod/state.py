@@ -98,7 +98,7 @@ class PodState:
             self._work_ended()
 
     def show_commits(self, commits: Commits) -> None:
-        if commits.model or commits.draft:
+        if commits != Commits():
             self._commits = commits
             self._announce()
 
@@ -136,6 +136,7 @@ class PodState:
             role=self._config.role,
             revision=self._config.revision,
             served_name=self._config.model.served_name,
+            adapters=list(self._config.model.adapters),
             commits=self._commits,
             phase=self.phase,
             stage=self.stage,

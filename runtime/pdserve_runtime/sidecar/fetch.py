@@ -35,7 +35,7 @@ def fetched_commits(config: PodConfig, settings: StockSettings) -> Commits:
 
 
 def _links(settings: StockSettings) -> dict[str, Path]:
-    folders = {"model": settings.model_folder, "draft": settings.mtp_folder}
+    folders = {"model": settings.model_folder, "draft": settings.draft_folder}
     return {field: Path(folder) for field, folder in folders.items() if folder}
 
 

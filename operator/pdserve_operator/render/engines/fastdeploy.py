@@ -38,15 +38,15 @@ SHARING_FLAGS = (
 
 
 def fastdeploy_launch(spec: Spec, config: PodConfig) -> StockLaunch:
-    model_folder, mtp_folder = weights_folder(spec.model.name, "model"), None
+    model_folder, draft_folder = weights_folder(spec.model.name, "model"), None
     if spec.speculative:
         head = spec.speculative.model
-        mtp_folder = weights_folder(head, "mtp") if head else f"{model_folder}/mtp"  # as in ERNIE
+        draft_folder = weights_folder(head, "mtp") if head else f"{model_folder}/mtp"  # as in ERNIE
     args = spec.role(config.role).args
     settings = FastDeploySettings(
         ranks=spec.role(config.role).gpus,
         model_folder=model_folder,
-        mtp_folder=mtp_folder,
+        draft_folder=draft_folder,
         quantization=_quantization(spec),
         shares_caches=any(names_flag(word, flag) for word in args for flag in SHARING_FLAGS),
         log_folder=f"{SCRATCH}/log",
@@ -67,7 +67,7 @@ def fastdeploy_command(
         "method": config.speculative.method,
         "num_speculative_tokens": config.speculative.tokens,
         "num_model_steps": config.speculative.tokens,
-        "model": settings.mtp_folder,
+        "model": settings.draft_folder,
     }
     flags = {
         "model": settings.model_folder,

@@ -56,9 +56,9 @@ class Checkpoint:
                 self._identity = dict(confirmed)
                 return self._identity
         folder, head = _visible(self._settings.model_folder), None
-        if self._settings.mtp_folder:
+        if self._settings.draft_folder:
             advice = "name the MTP head in speculative.model, and "
-            head = _visible(self._settings.mtp_folder, advice)
+            head = _visible(self._settings.draft_folder, advice)
         named: dict[str, Path] = {_HEAD: head} if head else {}
         texts = {}
         for flag, source in overrides(self._words).items():

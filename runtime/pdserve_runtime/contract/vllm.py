@@ -1,0 +1,66 @@
+"""What the operator puts on vLLM's command line, as far as its supervisor must know it."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pdserve_runtime.contract.base import Message
+from pdserve_runtime.contract.sidecar import StockSettings
+
+# These flags decide a prompt's tokens, its KV or its answer, so every pod of a revision needs the
+# same. vLLM's own handshake compares few of them.
+AGREED_FLAGS = (
+    *("--dtype", "--quantization", "--quantization-config", "--hf-overrides", "--hf-config-path"),
+    *("--tokenizer", "--tokenizer-mode", "--chat-template", "--chat-template-content-format"),
+    *("--default-chat-template-kwargs", "--generation-config", "--override-generation-config"),
+    *("--model-impl", "--load-format", "--disable-sliding-window", "--lora-dtype"),
+    *("--kv-cache-dtype-skip-layers", "--mamba-cache-dtype", "--mamba-ssm-cache-dtype"),
+)
+
+
+class Flag(NamedTuple):
+    """One flag of a command line, as in `--name.key value`."""
+
+    name: str
+    key: str  # the path into a JSON value, or empty
+    values: list[str]
+
+    def may_be(self, name: str) -> bool:
+        """vLLM accepts abbreviations, so a prefix of the name counts too."""
+        return name.startswith(self.name)
+
+
+def flags_in(words: Sequence[str]) -> Iterator[Flag]:
+    """Reads flags as vLLM does: `_` is `-` in a name, and a value may follow `=` or a space."""
+    starts = [
+        i for i, word in enumerate(words) if word[:1] == "-" and word[1:].lstrip("-")[:1].isalpha()
+    ]
+    for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
+        path, equals, value = words[start].partition("=")
+        name, _, key = path.partition(".")
+        name = "--quantization" if name == "-q" else name.replace("_", "-")
+        yield Flag(name, key, [*([value] if equals else []), *words[start + 1 : end]])
+
+
+def agreed_flags(words: Sequence[str]) -> dict[str, str]:
+    """The value of each of AGREED_FLAGS that the words give. The last counts, as it does for vLLM."""
+    found = {}
+    for flag in flags_in(words):
+        names = [name for name in AGREED_FLAGS if flag.may_be(name)]
+        if names:
+            name = flag.name if flag.name in names else names[0]
+            found[f"{name}.{flag.key}".rstrip(".")] = " ".join(flag.values)
+    return dict(sorted(found.items()))
+
+
+class VllmPorts(Message):
+    api: int = 8180
+    metrics: int = 8181  # the sidecar listens here, and passes on vLLM's /metrics alone
+    side_channel: int = 8184  # where a peer's engine shakes hands
+
+
+class VllmSettings(StockSettings):
+    console_file: str  # the engine's container appends its console here, for the cause of a death
+    lease_seconds: int = 60  # how long prefill holds a prompt's KV
+    frozen_seconds: float = 60  # an engine that does nothing for this long is replaced
+    max_waiting: int = 256  # the requests that may queue beyond `max_sequences`
+    ports: VllmPorts = VllmPorts()
