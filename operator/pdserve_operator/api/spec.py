@@ -28,6 +28,7 @@ Text = Annotated[str, Field(min_length=1, max_length=1024)]
 Replicas = Annotated[int, Field(ge=0, le=10_000)]
 # Args have a maximum size, since the API server refuses a rule whose cost it cannot bound.
 Args = Annotated[list[Annotated[str, Field(max_length=2048)]], Field(max_length=100)]
+_EXTENDED_RESOURCE = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?/[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
 
 
 class SecretKey(ApiModel):
@@ -35,6 +36,13 @@ class SecretKey(ApiModel):
     """The name of a Secret in the same namespace."""
     key: Text = "token"
     """The key that holds the value."""
+
+
+class AdapterSpec(ApiModel):
+    name: Annotated[str, Field(max_length=128, pattern=r"^[A-Za-z0-9][A-Za-z0-9._:/@+-]*$")]
+    """What clients send as `model` to get this adapter."""
+    path: Annotated[str, Field(max_length=1024, pattern=r"^[^,]+$")]
+    """A Hub id, whose main branch is looked up as `model.revision` is, or an absolute path."""
 
 
 class ModelSpec(ApiModel):
@@ -51,7 +59,11 @@ class ModelSpec(ApiModel):
     quantization: Annotated[str, Field(pattern=r"^[a-z0-9_]{1,32}(/[a-z0-9_]{1,32})?$")] | None = (
         None
     )
-    """fastdeploy only: a weight type such as wint8, or dense/experts, such as wint8/wint4."""
+    """Stock engines only. For vllm a method such as fp8. For fastdeploy a weight type such as
+    wint8, or dense/experts, such as wint8/wint4."""
+    adapters: Annotated[list[AdapterSpec], Field(max_length=64)] | None = None
+    """vllm only: LoRA adapters to serve beside the model. Clients send an adapter's `name` as
+    `model`. Its `path` is a Hub id or an absolute path."""
     token_secret: SecretKey | None = None
     """Where to find the Hub token for a gated or private model."""
     volume: dict[str, Any] | None = None
@@ -64,11 +76,23 @@ class ModelSpec(ApiModel):
             cel="!has(self.revision) || !self.name.startsWith('/')",
             holds=lambda model: model.revision is None or model.is_on_hub,
         ),
+        Rule(
+            field="adapters",
+            message="each needs a name of its own, which is not the model's served name",
+            cel="!has(self.adapters) || self.adapters.all(a,"
+            " a.name != (has(self.servedName) ? self.servedName : self.name)"
+            " && self.adapters.exists_one(b, b.name == a.name))",
+            holds=lambda model: len(set(model.served_names)) == len(model.served_names),
+        ),
     )
 
     @property
     def is_on_hub(self) -> bool:
         return is_hub_id(self.name)
+
+    @property
+    def served_names(self) -> list[str]:
+        return [self.served_name or self.name, *(adapter.name for adapter in self.adapters or [])]
 
 
 class Resources(ApiModel):
@@ -96,7 +120,9 @@ class RoleSpec(ApiModel):
     replicas: Replicas = 1
     """The number of pods, unless a PDScaler sets it."""
     gpus: Annotated[int, Field(ge=0)] = 1
-    """The nvidia.com/gpu request and limit of each pod. 0 runs on CPU."""
+    """The GPUs of each pod, over which a stock engine splits the model's tensors. 0 runs on CPU."""
+    gpu_resource: Annotated[str, Field(max_length=253, pattern=_EXTENDED_RESOURCE)] | None = None
+    """The resource that `gpus` counts, such as a MIG slice; by default nvidia.com/gpu."""
     resources: Resources = Resources()
     """Requests and limits of the `runtime` container, GPUs aside. CPU and memory that have
     neither get a request of 100m and 512Mi."""
@@ -116,7 +142,19 @@ class RoleSpec(ApiModel):
             f" && !('{GPU_RESOURCE}' in self.?resources.?limits.orValue({{}}))",
             holds=lambda role: GPU_RESOURCE not in role.resources.requests | role.resources.limits,
         ),
+        Rule(
+            field="resources",
+            message="set gpus instead of the resource that gpuResource names",
+            cel="!has(self.gpuResource)"
+            " || !(self.gpuResource in self.?resources.?requests.orValue({})"
+            " || self.gpuResource in self.?resources.?limits.orValue({}))",
+            holds=lambda role: role.gpu_name not in role.resources.requests | role.resources.limits,
+        ),
     )
+
+    @property
+    def gpu_name(self) -> str:
+        return self.gpu_resource or GPU_RESOURCE
 
     @property
     def device(self) -> Device:
@@ -125,19 +163,20 @@ class RoleSpec(ApiModel):
 
 class CacheSpec(ApiModel):
     dtype: CacheDtype = "auto"
-    """How K and V are stored. `auto` is the compute type."""
+    """How K and V are stored. `auto` is the compute type; fp8 is vllm's own FP8 cache."""
     block_size: Annotated[int, Field(ge=1, le=1024)] = 16
-    """Tokens per block. With the fastdeploy engine it is always 64."""
+    """Tokens per block. With fastdeploy it is always 64. With vllm, 16 leaves the choice to it."""
     size: ByteQuantity | None = None
     """Bytes per pod, such as 8Gi; by default what the weights and activations leave free."""
 
 
 class SpeculativeSpec(ApiModel):
-    method: Literal["mtp", "ngram"]
-    """Where drafts come from: a multi-token prediction layer, or repeats in the text."""
+    method: Literal["mtp", "eagle", "ngram"]
+    """Where drafts come from: a multi-token prediction layer, an EAGLE head (vllm only), or
+    repeats in the text."""
     model: Text | None = None
-    """A Hub id or an absolute path with the MTP weights; by default the model's own, which the
-    fastdeploy engine looks for in the model's `mtp` folder."""
+    """A Hub id or an absolute path with the draft's weights. For mtp the default is the model's
+    own, which the fastdeploy engine looks for in the model's `mtp` folder."""
     revision: Text | None = None
     """A branch, tag or commit of `model` on the Hub, looked up as `model.revision` is."""
     tokens: Annotated[int, Field(ge=1, le=4)] = 1
@@ -146,9 +185,15 @@ class SpeculativeSpec(ApiModel):
     rules = (
         Rule(
             field="model",
-            message="only the method mtp reads weights",
-            cel="!has(self.model) || self.method == 'mtp'",
-            holds=lambda speculative: speculative.model is None or speculative.method == "mtp",
+            message="the method ngram reads no weights",
+            cel="!has(self.model) || self.method != 'ngram'",
+            holds=lambda speculative: speculative.model is None or speculative.method != "ngram",
+        ),
+        Rule(
+            field="model",
+            message="is required for the method eagle, whose head is a checkpoint of its own",
+            cel="has(self.model) || self.method != 'eagle'",
+            holds=lambda draft: draft.model is not None or draft.method != "eagle",
         ),
         Rule(
             field="revision",
@@ -161,7 +206,8 @@ class SpeculativeSpec(ApiModel):
 
 class TransferSpec(ApiModel):
     backend: Literal["zmq", "nixl", "rdma"] | None = None
-    """What carries KV to decode: zmq (the default) or nixl for builtin, rdma for fastdeploy."""
+    """What carries KV to decode: zmq (the default) or nixl for builtin, nixl for vllm, and rdma
+    for fastdeploy."""
 
 
 class ServiceSpec(ApiModel):
@@ -213,10 +259,12 @@ SAME_DEVICE = "must be 0 exactly when decode.gpus is, since a CPU and a GPU cann
 _VOLUME_IS_READ = Rule(
     field="model.name",
     message=f"must be {MODEL_MOUNT} or a path under it, where model.volume is mounted,"
-    " unless speculative.model is",
+    " unless speculative.model or an adapter is",
     cel=f"!has(self.model.volume) || (self.model.name + '/').startsWith('{MODEL_MOUNT}/')"
     " || (has(self.speculative) && has(self.speculative.model)"
-    f" && (self.speculative.model + '/').startsWith('{MODEL_MOUNT}/'))",
+    f" && (self.speculative.model + '/').startsWith('{MODEL_MOUNT}/'))"
+    " || (has(self.model.adapters)"
+    f" && self.model.adapters.exists(a, (a.path + '/').startsWith('{MODEL_MOUNT}/')))",
     holds=lambda spec: (
         spec.model.volume is None
         or any(f"{source}/".startswith(f"{MODEL_MOUNT}/") for source in spec.weight_sources)
@@ -228,7 +276,7 @@ class Spec(ApiModel):
     model: ModelSpec
     """The weights to serve."""
     engine: EngineName = DEFAULT_ENGINE
-    """What runs the model: our own engine, or FastDeploy 2.5 or later from `image`."""
+    """What runs the model: our own engine, or from `image` vLLM or FastDeploy."""
     image: Text | None = None
     """The image of the model pods; by default the chart's CPU or GPU runtime image."""
     prefill: RoleSpec = RoleSpec()
@@ -274,7 +322,8 @@ class Spec(ApiModel):
     @property
     def weight_sources(self) -> list[str]:
         head = self.speculative and self.speculative.model
-        return [self.model.name, head] if head else [self.model.name]
+        adapters = [adapter.path for adapter in self.model.adapters or []]
+        return [self.model.name, *([head] if head else []), *adapters]
 
     def role(self, role: Role) -> RoleSpec:
         return self.prefill if role == "prefill" else self.decode

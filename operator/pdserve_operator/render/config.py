@@ -31,6 +31,7 @@ def pod_config(deployment: PDDeployment, role: Role, revision: str | None = None
             revision=spec.model.revision,
             served_name=spec.model.served_name or spec.model.name,
             max_length=spec.model.max_length,
+            adapters={adapter.name: adapter.path for adapter in spec.model.adapters or []},
         ),
         device=spec.role(role).device,
         max_sequences=spec.role(role).max_sequences,

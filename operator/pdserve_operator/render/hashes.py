@@ -19,6 +19,7 @@ _AGREED = (
     "model.maxLength",
     "model.quantization",
     "model.volume",
+    "model.adapters",
     "cache.dtype",
     "cache.blockSize",
     "speculative",
@@ -59,9 +60,8 @@ def template_hash(spec: Spec, role: Role, revision: str) -> str:
 
 
 def _shaping(role: Role) -> list[str]:
-    own = [
-        f"{role}.{field}" for field in ("resources", "podTemplate", "gpus", "maxSequences", "args")
-    ]
+    fields = ("resources", "podTemplate", "gpus", "gpuResource", "maxSequences", "args")
+    own = [f"{role}.{field}" for field in fields]
     return [*own, "drainTimeoutSeconds", "model.tokenSecret", "cache.size", "startupTimeoutSeconds"]
 
 

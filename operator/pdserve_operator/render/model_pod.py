@@ -18,7 +18,7 @@ def model_pod(deployment: PDDeployment, role: Role, defaults: Defaults, revision
     pod = engine.pod(spec, pod_config(deployment, role, revision), defaults)
     (container,) = pod["containers"]
     container |= _without_empty({"args": list(role_spec.args)})
-    gpus = {names.GPU_RESOURCE: str(role_spec.gpus)} if role_spec.gpus else {}
+    gpus = {role_spec.gpu_name: str(role_spec.gpus)} if role_spec.gpus else {}
     container["resources"] = {kind: amounts | gpus for kind, amounts in role_spec.resources}
     sidecars = [c for c in pod.get("initContainers", []) if c["name"] == names.SUPERVISOR_CONTAINER]
     add_pod_key(pod, sidecars[0] if sidecars else container, deployment)

@@ -60,6 +60,8 @@ class VllmPorts(Message):
 
 class VllmSettings(StockSettings):
     console_file: str  # the engine's container appends its console here, for the cause of a death
+    ranks: int = 1  # the width of tensor parallelism
+    quantization: str | None = None
     lease_seconds: int = 60  # how long prefill holds a prompt's KV
     frozen_seconds: float = 60  # an engine that does nothing for this long is replaced
     max_waiting: int = 256  # the requests that may queue beyond `max_sequences`

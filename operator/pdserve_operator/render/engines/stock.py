@@ -25,6 +25,7 @@ from pdserve_runtime import contract
 from pdserve_runtime.contract import PodConfig, is_hub_id
 
 _USER = 65532  # the user of our own images; a stock image names none, and would run as root
+COMPILE_CACHE = "/compile-cache"
 _SHARED_MEMORY = {"name": "shm", "mountPath": "/dev/shm"}
 # The preStop hook calls over loopback. With an httpGet hook, any caller could drain the pod.
 _ASK_TO_DRAIN = (
@@ -40,6 +41,9 @@ class StockLaunch(NamedTuple):
     command: list[str]
     env: dict[str, str]
     metrics_port: int
+    address_variables: tuple[str, ...] = ()  # each gets the address at which peers reach the pod
+    python: str = "python"  # the image's interpreter, for the drain hook
+    compiles: bool = False  # `env` points its compilers at COMPILE_CACHE
 
 
 _Launcher = Callable[[Spec, PodConfig], StockLaunch]
@@ -52,6 +56,12 @@ def stock_pods(launcher: _Launcher) -> EnginePods:
 def weights_folder(source: str, link: str) -> str:
     """Where the engine finds weights. The fetch container links a Hub download there."""
     return f"{SCRATCH}/weights/{link}" if is_hub_id(source) else source
+
+
+def with_console_file(command: Sequence[str], file: str) -> list[str]:
+    """Also appends the command's output to `file`. It takes the shell's place, and its signals."""
+    script = 'exec > >(exec tee -a "$1") 2>&1; shift; exec "$@"'
+    return ["bash", "-c", script, "console", file, *command]
 
 
 def _pod(launcher: _Launcher, spec: Spec, config: PodConfig, defaults: Defaults) -> Object:
@@ -75,6 +85,10 @@ def _pod(launcher: _Launcher, spec: Spec, config: PodConfig, defaults: Defaults)
     pod["shareProcessNamespace"] = True
     pod["securityContext"] |= {"runAsUser": _USER, "runAsGroup": _USER}
     pod["volumes"].append({"name": "shm", "emptyDir": {"medium": "Memory"}})
+    if launch.compiles:  # a podTemplate shares the cache by giving this volume another source
+        pod["volumes"].append({"name": "compile-cache", "emptyDir": {}})
+        mount = {"name": "compile-cache", "mountPath": COMPILE_CACHE}
+        pod["containers"][0]["volumeMounts"].append(mount)
     add_weights(pod, spec, defaults, downloader=fetch)
     return pod
 
@@ -87,6 +101,7 @@ def _engine_container(spec: Spec, launch: StockLaunch, defaults: Defaults) -> Ob
     # Without USER, libraries look the uid up in the image's /etc/passwd, and fail.
     env = {"HOME": SCRATCH, "USER": "pdserve"} | launch.env
     container["env"] = [{"name": name, "value": value} for name, value in env.items()]
+    container["env"] += [POD_IP | {"name": name} for name in launch.address_variables]
     container["workingDir"] = SCRATCH
     # The end of an engine's console may quote a prompt, and would reach the status and Events.
     container["terminationMessagePolicy"] = "File"
@@ -94,7 +109,7 @@ def _engine_container(spec: Spec, launch: StockLaunch, defaults: Defaults) -> Ob
     container["ports"] = [{"name": "metrics", "containerPort": launch.metrics_port}]
     container["volumeMounts"].append(_SHARED_MEMORY)
     container["securityContext"]["readOnlyRootFilesystem"] = False  # an engine may write anywhere
-    hook = {"exec": {"command": ["python", "-I", "-S", "-c", _ASK_TO_DRAIN]}}
+    hook = {"exec": {"command": [launch.python, "-I", "-S", "-c", _ASK_TO_DRAIN]}}
     return container | probes(spec.startup_timeout_seconds) | {"lifecycle": {"preStop": hook}}
 
 

@@ -1,0 +1,113 @@
+"""vLLM's settings, command line and environment."""
+
+from collections.abc import Sequence
+
+from pdserve_operator.api import Spec
+from pdserve_operator.render.base_pod import SCRATCH
+from pdserve_operator.render.engines.stock import (
+    COMPILE_CACHE,
+    StockLaunch,
+    stock_pods,
+    weights_folder,
+    with_console_file,
+)
+from pdserve_runtime.contract import CacheSettings, PodConfig
+from pdserve_runtime.contract.vllm import VllmSettings
+
+_SHUTDOWN_SECONDS = 5  # SIGTERM comes after the drain; with 0, a stream would fall silent
+_KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+
+# With torch.compile on, the first request for logprobs runs a C++ compiler for minutes.
+CPU_VARIABLES = {"TORCHDYNAMO_DISABLE": "1"}
+_CACHE_VARIABLES = {
+    "VLLM_CACHE_ROOT": f"{COMPILE_CACHE}/vllm",
+    "TRITON_CACHE_DIR": f"{COMPILE_CACHE}/triton",
+    "TORCHINDUCTOR_CACHE_DIR": f"{COMPILE_CACHE}/inductor",
+    "FLASHINFER_WORKSPACE_BASE": f"{COMPILE_CACHE}/flashinfer",
+    "CUDA_CACHE_PATH": f"{COMPILE_CACHE}/cuda",
+}
+ADDRESS_VARIABLES = ("VLLM_HOST_IP", "VLLM_NIXL_SIDE_CHANNEL_HOST")
+
+
+def vllm_launch(spec: Spec, config: PodConfig) -> StockLaunch:
+    head = spec.speculative and spec.speculative.model
+    settings = VllmSettings(
+        ranks=max(spec.role(config.role).gpus, 1),
+        quantization=spec.model.quantization,
+        model_folder=weights_folder(spec.model.name, "model"),
+        draft_folder=weights_folder(head, "draft") if head else None,
+        adapter_folders={
+            name: weights_folder(source, f"adapter-{index}")
+            for index, (name, source) in enumerate(config.model.adapters.items())
+        },
+        console_file=f"{SCRATCH}/console.log",
+    )
+    config = config.model_copy(update={"engine_settings": settings.model_dump()})
+    command = vllm_command(config, settings, spec.role(config.role).args)
+    env = vllm_env(settings) | _CACHE_VARIABLES | (CPU_VARIABLES if config.device == "cpu" else {})
+    return StockLaunch(
+        config,
+        with_console_file(command, settings.console_file),
+        env,
+        settings.ports.metrics,
+        address_variables=ADDRESS_VARIABLES,
+        python="python3",
+        compiles=True,
+    )
+
+
+def vllm_command(config: PodConfig, settings: VllmSettings, args: Sequence[str]) -> list[str]:
+    """The words that come before the role's `args`.
+
+    JSON values are given key by key, since only then does vLLM merge a key in `args` into them.
+    """
+    cache, draft = config.cache, config.speculative
+    flags = {
+        "served-model-name": config.model.served_name,
+        "host": "127.0.0.1",
+        "port": settings.ports.api,
+        "tensor-parallel-size": settings.ranks,
+        "max-model-len": config.model.max_length,
+        "max-num-seqs": config.max_sequences,
+        "quantization": settings.quantization,
+        "kv-cache-dtype": cache.dtype != "auto" and cache.dtype,
+        "kv-cache-memory-bytes": cache.size_bytes,
+        # The best size depends on the device and the attention kernel, which only vLLM knows.
+        "block-size": cache.block_size != CacheSettings().block_size and cache.block_size,
+        "shutdown-timeout": _SHUTDOWN_SECONDS,
+        "kv-transfer-config.kv_connector": "NixlConnector",
+        "kv-transfer-config.kv_role": _KV_ROLES[config.role],
+        "kv-transfer-config.kv_load_failure_policy": "fail",  # the sidecar recomputes, and counts
+        "kv-transfer-config.kv_connector_extra_config.kv_lease_duration": settings.lease_seconds,
+        "speculative-config.method": draft and draft.method,
+        "speculative-config.num_speculative_tokens": draft and draft.tokens,
+        "speculative-config.model": settings.draft_folder,
+    }
+    words = ["vllm", "serve", settings.model_folder]
+    if adapters := settings.adapter_folders:
+        words += ["--enable-lora", "--lora-modules", *map("=".join, adapters.items())]
+    words += [f"--{name}={value}" for name, value in flags.items() if value]
+    if config.device == "cpu":
+        words.append("--enforce-eager")
+    return [
+        *words,
+        "--enable-prompt-tokens-details",
+        "--enable-per-request-metrics",
+        "--disable-uvicorn-access-log",
+    ]
+
+
+def vllm_env(settings: VllmSettings) -> dict[str, str]:
+    """What vLLM needs wherever it runs, besides its own address in ADDRESS_VARIABLES."""
+    return {
+        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(settings.ports.side_channel),
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "HF_HUB_OFFLINE": "1",  # it may load only what was fetched, pinned and hashed
+        "GLOO_SOCKET_IFNAME": "lo",  # or its ranks listen beyond the pod
+        "NCCL_SOCKET_IFNAME": "lo",
+        "PYTHONUNBUFFERED": "1",  # its console is a pipe, and its last words must get through
+    }
+
+
+PODS = stock_pods(vllm_launch)
