@@ -9,12 +9,13 @@ unexport PYTHONDONTWRITEBYTECODE
 # The Python scripts in hack/, which ruff would miss because their names do not end in .py.
 SCRIPTS = $(shell grep -lsE '^.!.*python' hack/* | grep -v '\.py$$')
 CLUSTER = $(PYTHON) hack/cluster
+ENGINES = $(PYTHON) hack/engines
 SUBMAKE = $(MAKE) --no-print-directory
 # tests/cluster/scheduling.py explains how the cluster tests share one cluster.
 WORKERS ?= 4
 PARALLEL = --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
-.PHONY: help demo demo-mtp up down setup lint test test-host test-cluster test-slow test-gpu chaos bench crds constraints
+.PHONY: help demo demo-mtp up down setup lint test test-host test-cluster test-slow test-slow-cluster test-vllm-pair test-engines test-gpu chaos bench crds constraints
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -47,13 +48,22 @@ lint: setup ## Check style, types, import rules and the chart
 	"$(BIN)/helm" lint --strict charts/pdserve --values hack/dev-values.yaml
 
 test-host: setup ## Run the tests that need no cluster
-	"$(BIN)/pytest" --numprocesses=auto --maxprocesses=4 --dist=loadfile tests/unit tests/runtime tests/gpu
+	"$(BIN)/pytest" --numprocesses=auto --maxprocesses=4 --dist=loadfile tests/unit tests/runtime tests/engines tests/gpu
 
 test-cluster: setup ## Run the tests on the cluster, but for the slow ones
 	$(CLUSTER) with pytest tests/cluster -m "not slow"
 
-test-slow: setup ## Run the slow tests on the cluster, the upgrade test among them
-	$(CLUSTER) with --previous-release pytest tests/cluster -m slow $(PARALLEL)
+test-slow: test-vllm-pair test-slow-cluster ## Run the slow tests, with at most four real engines
+
+test-vllm-pair: setup
+	$(ENGINES) pytest tests/engines -m "not own_engines"
+
+test-slow-cluster: setup
+	$(CLUSTER) with --previous-release --vllm pytest tests/cluster -m "slow and not own_engines" $(PARALLEL)
+
+test-engines: setup ## Run every test that uses a real vLLM
+	$(ENGINES) pytest tests/engines
+	$(CLUSTER) with --vllm pytest tests/cluster/test_vllm.py
 
 test-gpu: setup ## Run the tests that need a GPU
 	"$(BIN)/pytest" tests/gpu
@@ -69,5 +79,5 @@ bench: setup ## Run the benchmarks, or those named in ONLY="..."
 crds: setup ## Regenerate the CRDs and the generated docs
 	"$(BIN)/python" hack/generate-crds
 
-constraints: ## Pin new dependencies in constraints.txt
+constraints: ## Pin new dependencies
 	@$(PYTHON) hack/pin-constraints

@@ -26,4 +26,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
+      - name: Allow the network namespace in which real engines run
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make test-slow

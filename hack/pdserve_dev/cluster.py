@@ -38,6 +38,10 @@ class Cluster(ABC):
         """
 
     @abstractmethod
+    def load_vllm_image(self) -> None:
+        """Put a real vLLM for CPU on the node, as `images.VLLM_TAG`."""
+
+    @abstractmethod
     def on_node_network(self, command: Command) -> Command:
         """Wrap `command` so that it reaches the API server, pod addresses and Service addresses."""
 

@@ -20,6 +20,7 @@ _Previous = Annotated[
     bool,
     typer.Option("--previous-release", help="Also load the release that the upgrade test needs."),
 ]
+_Vllm = Annotated[bool, typer.Option("--vllm", help="Also load an image with vLLM for CPU.")]
 _PASS_FLAGS_ON = {"allow_interspersed_args": False}
 
 
@@ -30,12 +31,14 @@ def up() -> None:
 
 
 @app.command()
-def load(previous: _Previous = False) -> None:
+def load(previous: _Previous = False, vllm: _Vllm = False) -> None:
     """Build the operator and runtime images and put them on the node."""
     cluster = backends.running()
     cluster.load_images(paths.REPO, images.TAGS)
     if previous:
         previous_release.load(cluster)
+    if vllm:
+        cluster.load_vllm_image()
 
 
 @app.command()
@@ -57,7 +60,7 @@ def run(command: _CommandLine) -> None:
 
 
 @app.command("with", context_settings=_PASS_FLAGS_ON)
-def with_(command: _CommandLine, previous: _Previous = False) -> None:
+def with_(command: _CommandLine, previous: _Previous = False, vllm: _Vllm = False) -> None:
     """Install, run CMD, then remove the cluster unless it was already up."""
     if previous:  # a shallow clone should fail before minutes of building
         previous_release.check_history(paths.REPO, previous_release.COMMIT)
@@ -66,6 +69,8 @@ def with_(command: _CommandLine, previous: _Previous = False) -> None:
         release.install(cluster)
         if previous:
             previous_release.load(cluster)
+        if vllm:
+            cluster.load_vllm_image()
         wrapped = cluster.on_node_network(command)
         with commands.started(wrapped, env=cluster.environment()) as process:
             status = process.wait()

@@ -11,6 +11,8 @@ from pdserve_dev.pip_settings import PipSettings
 # By Dockerfile target. hack/dev-values.yaml gives the chart the same names.
 TAGS = {target: f"localhost/pdserve/{target}:dev" for target in ("operator", "runtime")}
 PREVIOUS_TAGS = {target: f"localhost/pdserve/{target}:previous" for target in TAGS}
+# Real vLLM for the tests and the demo. It is no target of the Dockerfile, whose images users push.
+VLLM_TAG = "localhost/pdserve/vllm-for-tests:dev"
 
 
 def source_digest(source: Path) -> str:

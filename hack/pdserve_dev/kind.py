@@ -13,6 +13,7 @@ from pdserve_dev.cluster import QUICK_CONTROLLERS, Cluster
 from pdserve_dev.commands import Command
 from pdserve_dev.errors import ToolError
 from pdserve_dev.progress import say, step, wait_for
+from pdserve_dev.vllm import makers_image
 
 _NAME = "pdserve"
 _NODE = f"{_NAME}-control-plane"
@@ -53,6 +54,11 @@ class KindCluster(Cluster):
                     _kind("load", "docker-image", tag, seconds=900)
                     ids[target] = _docker("image", "inspect", "--format={{.Id}}", tag)
         return ids
+
+    def load_vllm_image(self) -> None:
+        makers_image.build()
+        with step(f"Loading {images.VLLM_TAG}"):
+            _kind("load", "docker-image", images.VLLM_TAG, seconds=1800)
 
     def on_api_network(self, command: Command) -> Command:
         return command

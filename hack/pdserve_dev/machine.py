@@ -5,13 +5,14 @@ import platform
 
 from pdserve_dev.errors import ToolError
 
+_SUPPORTED = "Linux on x86_64"
+
 
 def require_paddle_support(purpose: str) -> None:
     """Refuse a machine on which the engine cannot run outside a container."""
-    system = f"{platform.system()} on {platform.machine()}"
-    if system != "Linux on x86_64":
+    if (system := _system()) != _SUPPORTED:
         raise ToolError(
-            f"{purpose} needs Linux on x86_64, and this is {system}; "
+            f"{purpose} needs {_SUPPORTED}, and this is {system}; "
             "`pip install .` gives `pdserve render`, `pdserve status` and `kubectl pd` here"
         )
     try:
@@ -21,3 +22,12 @@ def require_paddle_support(purpose: str) -> None:
             f"{purpose} needs libgomp.so.1 for Paddle; install the package libgomp1 "
             "(Debian, Ubuntu) or libgomp (Fedora, conda-forge)"
         ) from None
+
+
+def require_vllm_support() -> None:
+    if (system := _system()) != _SUPPORTED:
+        raise ToolError(f"the tests' vLLM needs {_SUPPORTED}, and this is {system}")
+
+
+def _system() -> str:
+    return f"{platform.system()} on {platform.machine()}"

@@ -20,6 +20,12 @@ def download() -> None:
     caching.once(paths.MODEL_CACHE / ".stamp", (MODEL, _FILES), _download)
 
 
+def folder() -> Path:
+    """The downloaded model's files."""
+    repository = paths.MODEL_CACHE / f"models--{MODEL.replace('/', '--')}"
+    return repository / "snapshots" / (repository / "refs/main").read_text()
+
+
 def fit_mtp_head() -> None:
     if not (paths.MTP_HEAD / "model.safetensors").exists():
         with step(f"Fitting an MTP head into {paths.MTP_HEAD}, once, for {_FIT_MINUTES} minutes"):

@@ -16,6 +16,7 @@ EXPORTS = paths.BUILD / "exports"
 _BASE_IMAGE = "localhost/pdserve/base:dev"
 _BASE_SUITE = "bookworm"
 _BASE_PACKAGES = "ca-certificates,python3-venv"
+_BASE_PATH = "/usr/local/bin:/usr/sbin:/usr/bin"
 _POLICY = paths.BUILD / "policy.json"
 
 
@@ -34,6 +35,26 @@ def build(source: Path, target: str, tag: str) -> None:
         _export(tag)
 
     inputs = (_BASE_SUITE, _BASE_PACKAGES, target, images.source_digest(source))
+    caching.once(paths.BUILD / f"{caching.digest(tag)}.stamp", inputs, work)
+
+
+def pack(folder: Path, identity: str, tag: str, entry_point: list[str]) -> None:
+    """Leave in EXPORTS the base image with `folder` at /opt/engine, and its bin first on PATH.
+
+    The layer is written here, since buildah would copy its gigabytes three times.
+    """
+
+    def work() -> None:
+        _prepare()
+        _export(_BASE_IMAGE)
+        layer = paths.BUILD / "layer.tar"
+        owners = ("--owner=0", "--group=0", "--numeric-owner", "--mode=a+rX")
+        place = r"--transform=s,^\.,opt/engine,S"
+        commands.output(["tar", "-c", "-f", layer, *owners, place, "-C", folder, "."], seconds=900)
+        settings = {"Env": [f"PATH=/opt/engine/bin:{_BASE_PATH}"], "Entrypoint": entry_point}
+        oci.add_layer(EXPORTS, _BASE_IMAGE, tag, layer, settings)
+
+    inputs = (_BASE_SUITE, _BASE_PACKAGES, identity, entry_point)
     caching.once(paths.BUILD / f"{caching.digest(tag)}.stamp", inputs, work)
 
 
@@ -81,9 +102,7 @@ def _make_base_image() -> None:
         for unwanted in ("var/cache/apt", "var/lib/apt/lists", "dev"):
             shutil.rmtree(root / unwanted)
             (root / unwanted).mkdir()
-        (context / "Dockerfile").write_text(
-            "FROM scratch\nCOPY root /\nENV PATH=/usr/local/bin:/usr/sbin:/usr/bin\n"
-        )
+        (context / "Dockerfile").write_text(f"FROM scratch\nCOPY root /\nENV PATH={_BASE_PATH}\n")
         _build(context, _BASE_IMAGE)
         shutil.rmtree(context)
 

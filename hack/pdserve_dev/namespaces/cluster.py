@@ -10,12 +10,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from pdserve_dev import caching, commands, paths, versions
+from pdserve_dev import caching, commands, images, paths, versions
 from pdserve_dev.cluster import Cluster
 from pdserve_dev.commands import Command
 from pdserve_dev.errors import ToolError, uninterrupted
 from pdserve_dev.namespaces import buildah, certificates, cgroups, layout, oci, programs
 from pdserve_dev.progress import step, wait_for
+from pdserve_dev.vllm import private_build
 
 # The last argument tells this cluster's process 1 from another user's.
 _INIT_ARGUMENTS = ["-m", "pdserve_dev.namespaces.init", str(paths.STATE)]
@@ -48,6 +49,12 @@ class NamespaceCluster(Cluster):
                     self._import(tag)
             oci.remove_unused_blobs(buildah.EXPORTS)
             return {target: oci.image_id(buildah.EXPORTS, tag) for target, tag in tags.items()}
+
+    def load_vllm_image(self) -> None:
+        folder, tag = private_build.install(), images.VLLM_TAG
+        with caching.locked(paths.BUILD / "lock"), step(f"Building and loading {tag} (2.7 GB)"):
+            buildah.pack(folder, private_build.identity(), tag, ["vllm", "serve"])
+            self._import(tag)
 
     def on_node_network(self, command: Command) -> Command:
         return _enter(["--net"], command)

@@ -1,0 +1,1 @@
+"""A real vLLM on CPU, for the tests and `make demo-vllm`."""
