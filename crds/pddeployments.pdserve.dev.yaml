@@ -71,9 +71,10 @@ spec:
             x-kubernetes-validations:
             - fieldPath: .model.name
               message: must be /models or a path under it, where model.volume is mounted, unless speculative.model
-                is
+                or an adapter is
               rule: '!has(self.model.volume) || (self.model.name + ''/'').startsWith(''/models/'') ||
-                (has(self.speculative) && has(self.speculative.model) && (self.speculative.model + ''/'').startsWith(''/models/''))'
+                (has(self.speculative) && has(self.speculative.model) && (self.speculative.model + ''/'').startsWith(''/models/''))
+                || (has(self.model.adapters) && self.model.adapters.exists(a, (a.path + ''/'').startsWith(''/models/'')))'
             - fieldPath: .transfer.backend
               message: the builtin engine moves KV by zmq or nixl
               rule: self.engine != 'builtin' || (!has(self.transfer.backend) || self.transfer.backend
@@ -82,18 +83,40 @@ spec:
               message: the fastdeploy engine moves KV by rdma
               rule: self.engine != 'fastdeploy' || (!has(self.transfer.backend) || self.transfer.backend
                 in ['rdma'])
+            - fieldPath: .transfer.backend
+              message: the vllm engine moves KV by nixl
+              rule: self.engine != 'vllm' || (!has(self.transfer.backend) || self.transfer.backend in
+                ['nixl'])
             - fieldPath: .prefill.gpus
               message: the builtin engine uses at most 1 GPU per pod
               rule: self.engine != 'builtin' || (self.prefill.gpus <= 1)
             - fieldPath: .decode.gpus
               message: the builtin engine uses at most 1 GPU per pod
               rule: self.engine != 'builtin' || (self.decode.gpus <= 1)
+            - fieldPath: .model.adapters
+              message: the builtin engine serves no LoRA adapters
+              rule: self.engine != 'builtin' || (!has(self.model.adapters) || size(self.model.adapters)
+                == 0)
+            - fieldPath: .cache.dtype
+              message: the builtin engine has no fp8; did you mean block_wise_fp8?
+              rule: self.engine != 'builtin' || (self.cache.dtype != 'fp8')
+            - fieldPath: .speculative.method
+              message: must be mtp or ngram for the builtin engine
+              rule: self.engine != 'builtin' || (!has(self.speculative) || self.speculative.method !=
+                'eagle')
             - fieldPath: .model.quantization
               message: the builtin engine does not quantise weights
               rule: self.engine != 'builtin' || (!has(self.model.quantization))
             - fieldPath: .image
               message: 'is required for the fastdeploy engine: FastDeploy 2.5 or later'
               rule: self.engine != 'fastdeploy' || (has(self.image))
+            - fieldPath: .model.adapters
+              message: the fastdeploy engine serves no LoRA adapters
+              rule: self.engine != 'fastdeploy' || (!has(self.model.adapters) || size(self.model.adapters)
+                == 0)
+            - fieldPath: .cache.dtype
+              message: the fastdeploy engine has no fp8; did you mean block_wise_fp8?
+              rule: self.engine != 'fastdeploy' || (self.cache.dtype != 'fp8')
             - fieldPath: .prefill.gpus
               message: FastDeploy needs 1 to 8 GPUs per pod
               rule: self.engine != 'fastdeploy' || (self.prefill.gpus >= 1 && self.prefill.gpus <= 8)
@@ -169,6 +192,225 @@ spec:
             - fieldPath: .router.minHandoffChars
               message: FastDeploy sends every prompt through prefill; leave it out
               rule: self.engine != 'fastdeploy' || (self.router.minHandoffChars in [0, 64])
+            - fieldPath: .image
+              message: 'is required for the vllm engine: vLLM 0.32 or later, with NIXL'
+              rule: self.engine != 'vllm' || (has(self.image))
+            - fieldPath: .prefill.args
+              message: 'may not hold --model --served-model-name --revision --code-revision --tokenizer-revision
+                --hf-token --download-dir --max-model-len --quantization -q: the fields of model set these'
+              rule: self.engine != 'vllm' || (!self.prefill.args.exists(a, ' --model --served-model-name
+                --revision --code-revision --tokenizer-revision --hf-token --download-dir --max-model-len
+                --quantization -q'.indexOf(' ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*')) >= 0 &&
+                !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*') in ['', '-', '--tokenizer'])))
+            - fieldPath: .prefill.args
+              message: 'may not hold --enable-lora --no-enable-lora --lora-modules --default-mm-loras:
+                model.adapters sets these, so that every pod has the same adapters'
+              rule: self.engine != 'vllm' || (!self.prefill.args.exists(a, ' --enable-lora --no-enable-lora
+                --lora-modules --default-mm-loras'.indexOf(' ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*'))
+                >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*') in ['', '-', '--tokenizer'])))
+            - fieldPath: .prefill.args
+              message: 'may not hold --tensor-parallel-size -tp --max-num-seqs: gpus and maxSequences
+                set these'
+              rule: self.engine != 'vllm' || (!self.prefill.args.exists(a, ' --tensor-parallel-size -tp
+                --max-num-seqs'.indexOf(' ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*')) >= 0 && !(a.replace('_',
+                '-').find('^-[qnr]|^-[^=.]*') in ['', '-', '--tokenizer'])))
+            - fieldPath: .prefill.args
+              message: 'may not hold --block-size --kv-cache-dtype --kv-cache-memory-bytes: the fields
+                of cache set these'
+              rule: self.engine != 'vllm' || (!self.prefill.args.exists(a, ' --block-size --kv-cache-dtype
+                --kv-cache-memory-bytes'.indexOf(' ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*')) >=
+                0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*') in ['', '-', '--tokenizer'])))
+            - fieldPath: .prefill.args
+              message: 'may not hold --speculative-config -sc --spec-method --spec-model --spec-tokens:
+                the fields of speculative set these for both roles. --speculative-config.KEY may set prompt_lookup_min,
+                prompt_lookup_max, draft_tensor_parallel_size, attention_backend, parallel_drafting, quantization,
+                method=eagle3'
+              rule: self.engine != 'vllm' || (!self.prefill.args.exists(a, ' --speculative-config -sc
+                --spec-method --spec-model --spec-tokens'.indexOf(' ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*'))
+                >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*') in ['', '-', '--tokenizer']) &&
+                ![a.replace('_', '-'), a.replace('_', '-').find('^[^=+]*')].exists(w, w in ['--speculative-config.prompt-lookup-min',
+                '--speculative-config.prompt-lookup-max', '--speculative-config.draft-tensor-parallel-size',
+                '--speculative-config.attention-backend', '--speculative-config.parallel-drafting', '--speculative-config.quantization',
+                '--speculative-config.method=eagle3'])))
+            - fieldPath: .prefill.args
+              message: 'may not hold --kv-transfer-config --kv-offloading-size --kv-offloading-backend
+                --ec-transfer-config: a hand-off is safe only with our connector, lease and handshake.
+                --kv-transfer-config.KEY may set kv_connector_extra_config.backends, kv_connector_extra_config.num_threads,
+                kv_buffer_device'
+              rule: self.engine != 'vllm' || (!self.prefill.args.exists(a, ' --kv-transfer-config --kv-offloading-size
+                --kv-offloading-backend --ec-transfer-config'.indexOf(' ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*'))
+                >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*') in ['', '-', '--tokenizer']) &&
+                ![a.replace('_', '-'), a.replace('_', '-').find('^[^=+]*')].exists(w, w in ['--kv-transfer-config.kv-connector-extra-config.backends',
+                '--kv-transfer-config.kv-connector-extra-config.num-threads', '--kv-transfer-config.kv-buffer-device'])))
+            - fieldPath: .prefill.args
+              message: 'may not hold --calculate-kv-scales --weight-transfer-config: scales or weights
+                that change at run time would differ between pods'
+              rule: self.engine != 'vllm' || (!self.prefill.args.exists(a, ' --calculate-kv-scales --weight-transfer-config'.indexOf('
+                ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*')) >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*')
+                in ['', '-', '--tokenizer'])))
+            - fieldPath: .prefill.args
+              message: 'may not hold --pipeline-parallel-size -pp --prefill-context-parallel-size -pcp
+                --data-parallel-size -dp --data-parallel-size-local -dpl --data-parallel-rank -dpn --data-parallel-start-rank
+                -dpr --data-parallel-hybrid-lb -dph --data-parallel-external-lb -dpe --data-parallel-multi-port-external-lb
+                -dpm --enable-elastic-ep --nnodes -n --node-rank -r --headless --api-server-count -asc:
+                a pod is one server and one engine, split only by gpus; add replicas for more'
+              rule: self.engine != 'vllm' || (!self.prefill.args.exists(a, ' --pipeline-parallel-size
+                -pp --prefill-context-parallel-size -pcp --data-parallel-size -dp --data-parallel-size-local
+                -dpl --data-parallel-rank -dpn --data-parallel-start-rank -dpr --data-parallel-hybrid-lb
+                -dph --data-parallel-external-lb -dpe --data-parallel-multi-port-external-lb -dpm --enable-elastic-ep
+                --nnodes -n --node-rank -r --headless --api-server-count -asc'.indexOf(' ' + a.replace('_',
+                '-').find('^-[qnr]|^-[^=.]*')) >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*')
+                in ['', '-', '--tokenizer'])))
+            - fieldPath: .prefill.args
+              message: 'may not hold --host --port --uds --grpc --root-path --middleware --api-key --ssl-keyfile
+                --ssl-certfile --ssl-ca-certs --ssl-cert-reqs --enable-ssl-refresh: only the sidecar calls
+                vLLM, by plain HTTP on loopback; see router.apiKeySecret'
+              rule: self.engine != 'vllm' || (!self.prefill.args.exists(a, ' --host --port --uds --grpc
+                --root-path --middleware --api-key --ssl-keyfile --ssl-certfile --ssl-ca-certs --ssl-cert-reqs
+                --enable-ssl-refresh'.indexOf(' ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*')) >= 0
+                && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*') in ['', '-', '--tokenizer'])))
+            - fieldPath: .prefill.args
+              message: 'may not hold --disable-log-stats --no-enable-prompt-tokens-details --no-enable-per-request-metrics
+                --no-disable-uvicorn-access-log --shutdown-timeout --skip-tokenizer-init --tokens-only
+                --mm-encoder-only: the sidecar needs vLLM''s text, counts and log to check each hand-off
+                and to drain'
+              rule: self.engine != 'vllm' || (!self.prefill.args.exists(a, ' --disable-log-stats --no-enable-prompt-tokens-details
+                --no-enable-per-request-metrics --no-disable-uvicorn-access-log --shutdown-timeout --skip-tokenizer-init
+                --tokens-only --mm-encoder-only'.indexOf(' ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*'))
+                >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*') in ['', '-', '--tokenizer'])))
+            - fieldPath: .prefill.args
+              message: 'may not hold --trust-request-chat-template --trust-request-mm-kwargs --allowed-local-media-path
+                --tool-server: any client could then run code or read files in the pod'
+              rule: self.engine != 'vllm' || (!self.prefill.args.exists(a, ' --trust-request-chat-template
+                --trust-request-mm-kwargs --allowed-local-media-path --tool-server'.indexOf(' ' + a.replace('_',
+                '-').find('^-[qnr]|^-[^=.]*')) >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*')
+                in ['', '-', '--tokenizer'])))
+            - fieldPath: .prefill.args
+              message: 'may not hold --enable-prompt-embeds --enable-mm-embeds: a malformed tensor from
+                a client ends the engine, and has no token ids to compare'
+              rule: self.engine != 'vllm' || (!self.prefill.args.exists(a, ' --enable-prompt-embeds --enable-mm-embeds'.indexOf('
+                ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*')) >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*')
+                in ['', '-', '--tokenizer'])))
+            - fieldPath: .prefill.args
+              message: 'may not hold --config: the flags in a file cannot be checked'
+              rule: self.engine != 'vllm' || (!self.prefill.args.exists(a, ' --config'.indexOf(' ' + a.replace('_',
+                '-').find('^-[qnr]|^-[^=.]*')) >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*')
+                in ['', '-', '--tokenizer'])))
+            - fieldPath: .decode.args
+              message: 'may not hold --model --served-model-name --revision --code-revision --tokenizer-revision
+                --hf-token --download-dir --max-model-len --quantization -q: the fields of model set these'
+              rule: self.engine != 'vllm' || (!self.decode.args.exists(a, ' --model --served-model-name
+                --revision --code-revision --tokenizer-revision --hf-token --download-dir --max-model-len
+                --quantization -q'.indexOf(' ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*')) >= 0 &&
+                !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*') in ['', '-', '--tokenizer'])))
+            - fieldPath: .decode.args
+              message: 'may not hold --enable-lora --no-enable-lora --lora-modules --default-mm-loras:
+                model.adapters sets these, so that every pod has the same adapters'
+              rule: self.engine != 'vllm' || (!self.decode.args.exists(a, ' --enable-lora --no-enable-lora
+                --lora-modules --default-mm-loras'.indexOf(' ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*'))
+                >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*') in ['', '-', '--tokenizer'])))
+            - fieldPath: .decode.args
+              message: 'may not hold --tensor-parallel-size -tp --max-num-seqs: gpus and maxSequences
+                set these'
+              rule: self.engine != 'vllm' || (!self.decode.args.exists(a, ' --tensor-parallel-size -tp
+                --max-num-seqs'.indexOf(' ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*')) >= 0 && !(a.replace('_',
+                '-').find('^-[qnr]|^-[^=.]*') in ['', '-', '--tokenizer'])))
+            - fieldPath: .decode.args
+              message: 'may not hold --block-size --kv-cache-dtype --kv-cache-memory-bytes: the fields
+                of cache set these'
+              rule: self.engine != 'vllm' || (!self.decode.args.exists(a, ' --block-size --kv-cache-dtype
+                --kv-cache-memory-bytes'.indexOf(' ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*')) >=
+                0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*') in ['', '-', '--tokenizer'])))
+            - fieldPath: .decode.args
+              message: 'may not hold --speculative-config -sc --spec-method --spec-model --spec-tokens:
+                the fields of speculative set these for both roles. --speculative-config.KEY may set prompt_lookup_min,
+                prompt_lookup_max, draft_tensor_parallel_size, attention_backend, parallel_drafting, quantization,
+                method=eagle3'
+              rule: self.engine != 'vllm' || (!self.decode.args.exists(a, ' --speculative-config -sc --spec-method
+                --spec-model --spec-tokens'.indexOf(' ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*'))
+                >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*') in ['', '-', '--tokenizer']) &&
+                ![a.replace('_', '-'), a.replace('_', '-').find('^[^=+]*')].exists(w, w in ['--speculative-config.prompt-lookup-min',
+                '--speculative-config.prompt-lookup-max', '--speculative-config.draft-tensor-parallel-size',
+                '--speculative-config.attention-backend', '--speculative-config.parallel-drafting', '--speculative-config.quantization',
+                '--speculative-config.method=eagle3'])))
+            - fieldPath: .decode.args
+              message: 'may not hold --kv-transfer-config --kv-offloading-size --kv-offloading-backend
+                --ec-transfer-config: a hand-off is safe only with our connector, lease and handshake.
+                --kv-transfer-config.KEY may set kv_connector_extra_config.backends, kv_connector_extra_config.num_threads,
+                kv_buffer_device'
+              rule: self.engine != 'vllm' || (!self.decode.args.exists(a, ' --kv-transfer-config --kv-offloading-size
+                --kv-offloading-backend --ec-transfer-config'.indexOf(' ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*'))
+                >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*') in ['', '-', '--tokenizer']) &&
+                ![a.replace('_', '-'), a.replace('_', '-').find('^[^=+]*')].exists(w, w in ['--kv-transfer-config.kv-connector-extra-config.backends',
+                '--kv-transfer-config.kv-connector-extra-config.num-threads', '--kv-transfer-config.kv-buffer-device'])))
+            - fieldPath: .decode.args
+              message: 'may not hold --calculate-kv-scales --weight-transfer-config: scales or weights
+                that change at run time would differ between pods'
+              rule: self.engine != 'vllm' || (!self.decode.args.exists(a, ' --calculate-kv-scales --weight-transfer-config'.indexOf('
+                ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*')) >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*')
+                in ['', '-', '--tokenizer'])))
+            - fieldPath: .decode.args
+              message: 'may not hold --pipeline-parallel-size -pp --prefill-context-parallel-size -pcp
+                --data-parallel-size -dp --data-parallel-size-local -dpl --data-parallel-rank -dpn --data-parallel-start-rank
+                -dpr --data-parallel-hybrid-lb -dph --data-parallel-external-lb -dpe --data-parallel-multi-port-external-lb
+                -dpm --enable-elastic-ep --nnodes -n --node-rank -r --headless --api-server-count -asc:
+                a pod is one server and one engine, split only by gpus; add replicas for more'
+              rule: self.engine != 'vllm' || (!self.decode.args.exists(a, ' --pipeline-parallel-size -pp
+                --prefill-context-parallel-size -pcp --data-parallel-size -dp --data-parallel-size-local
+                -dpl --data-parallel-rank -dpn --data-parallel-start-rank -dpr --data-parallel-hybrid-lb
+                -dph --data-parallel-external-lb -dpe --data-parallel-multi-port-external-lb -dpm --enable-elastic-ep
+                --nnodes -n --node-rank -r --headless --api-server-count -asc'.indexOf(' ' + a.replace('_',
+                '-').find('^-[qnr]|^-[^=.]*')) >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*')
+                in ['', '-', '--tokenizer'])))
+            - fieldPath: .decode.args
+              message: 'may not hold --host --port --uds --grpc --root-path --middleware --api-key --ssl-keyfile
+                --ssl-certfile --ssl-ca-certs --ssl-cert-reqs --enable-ssl-refresh: only the sidecar calls
+                vLLM, by plain HTTP on loopback; see router.apiKeySecret'
+              rule: self.engine != 'vllm' || (!self.decode.args.exists(a, ' --host --port --uds --grpc
+                --root-path --middleware --api-key --ssl-keyfile --ssl-certfile --ssl-ca-certs --ssl-cert-reqs
+                --enable-ssl-refresh'.indexOf(' ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*')) >= 0
+                && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*') in ['', '-', '--tokenizer'])))
+            - fieldPath: .decode.args
+              message: 'may not hold --disable-log-stats --no-enable-prompt-tokens-details --no-enable-per-request-metrics
+                --no-disable-uvicorn-access-log --shutdown-timeout --skip-tokenizer-init --tokens-only
+                --mm-encoder-only: the sidecar needs vLLM''s text, counts and log to check each hand-off
+                and to drain'
+              rule: self.engine != 'vllm' || (!self.decode.args.exists(a, ' --disable-log-stats --no-enable-prompt-tokens-details
+                --no-enable-per-request-metrics --no-disable-uvicorn-access-log --shutdown-timeout --skip-tokenizer-init
+                --tokens-only --mm-encoder-only'.indexOf(' ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*'))
+                >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*') in ['', '-', '--tokenizer'])))
+            - fieldPath: .decode.args
+              message: 'may not hold --trust-request-chat-template --trust-request-mm-kwargs --allowed-local-media-path
+                --tool-server: any client could then run code or read files in the pod'
+              rule: self.engine != 'vllm' || (!self.decode.args.exists(a, ' --trust-request-chat-template
+                --trust-request-mm-kwargs --allowed-local-media-path --tool-server'.indexOf(' ' + a.replace('_',
+                '-').find('^-[qnr]|^-[^=.]*')) >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*')
+                in ['', '-', '--tokenizer'])))
+            - fieldPath: .decode.args
+              message: 'may not hold --enable-prompt-embeds --enable-mm-embeds: a malformed tensor from
+                a client ends the engine, and has no token ids to compare'
+              rule: self.engine != 'vllm' || (!self.decode.args.exists(a, ' --enable-prompt-embeds --enable-mm-embeds'.indexOf('
+                ' + a.replace('_', '-').find('^-[qnr]|^-[^=.]*')) >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*')
+                in ['', '-', '--tokenizer'])))
+            - fieldPath: .decode.args
+              message: 'may not hold --config: the flags in a file cannot be checked'
+              rule: self.engine != 'vllm' || (!self.decode.args.exists(a, ' --config'.indexOf(' ' + a.replace('_',
+                '-').find('^-[qnr]|^-[^=.]*')) >= 0 && !(a.replace('_', '-').find('^-[qnr]|^-[^=.]*')
+                in ['', '-', '--tokenizer'])))
+            - fieldPath: .prefill.gpus
+              message: must divide decode.gpus or be a multiple of it, so that ranks can share out KV
+                heads
+              rule: self.engine != 'vllm' || (self.prefill.gpus == 0 || self.decode.gpus == 0 || self.prefill.gpus
+                % self.decode.gpus == 0 || self.decode.gpus % self.prefill.gpus == 0)
+            - fieldPath: .model.quantization
+              message: vLLM takes one method, such as fp8, and not dense/experts
+              rule: self.engine != 'vllm' || (!has(self.model.quantization) || !self.model.quantization.contains('/'))
+            - fieldPath: .cache.dtype
+              message: vLLM has no block_wise_fp8; its own FP8 cache is fp8
+              rule: self.engine != 'vllm' || (self.cache.dtype != 'block_wise_fp8')
+            - fieldPath: .cache.dtype
+              message: vLLM cannot transfer an FP8 cache on CPU
+              rule: self.engine != 'vllm' || (self.cache.dtype != 'fp8' || self.decode.gpus > 0)
             - fieldPath: .prefill.gpus
               message: must be 0 exactly when decode.gpus is, since a CPU and a GPU cannot share KV
               rule: self.prefill.replicas == 0 || (self.prefill.gpus == 0) == (self.decode.gpus == 0)
@@ -182,6 +424,10 @@ spec:
                 - fieldPath: .revision
                   message: a revision applies to a Hub id, but model.name is a path
                   rule: '!has(self.revision) || !self.name.startsWith(''/'')'
+                - fieldPath: .adapters
+                  message: each needs a name of its own, which is not the model's served name
+                  rule: '!has(self.adapters) || self.adapters.all(a, a.name != (has(self.servedName) ?
+                    self.servedName : self.name) && self.adapters.exists_one(b, b.name == a.name))'
                 description: The weights to serve.
                 properties:
                   name:
@@ -213,8 +459,35 @@ spec:
                   quantization:
                     pattern: ^[a-z0-9_]{1,32}(/[a-z0-9_]{1,32})?$
                     type: string
-                    description: 'fastdeploy only: a weight type such as wint8, or dense/experts, such
-                      as wint8/wint4.'
+                    description: 'Stock engines only. For vllm a method such as fp8. For fastdeploy a
+                      weight type such as
+
+                      wint8, or dense/experts, such as wint8/wint4.'
+                  adapters:
+                    items:
+                      x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      - path
+                      type: object
+                      properties:
+                        name:
+                          description: What clients send as `model` to get this adapter.
+                          maxLength: 128
+                          pattern: ^[A-Za-z0-9][A-Za-z0-9._:/@+-]*$
+                          type: string
+                        path:
+                          description: A Hub id, whose main branch is looked up as `model.revision` is,
+                            or an absolute path.
+                          maxLength: 1024
+                          pattern: ^[^,]+$
+                          type: string
+                    maxItems: 64
+                    type: array
+                    description: 'vllm only: LoRA adapters to serve beside the model. Clients send an
+                      adapter''s `name` as
+
+                      `model`. Its `path` is a Hub id or an absolute path.'
                   tokenSecret:
                     x-kubernetes-preserve-unknown-fields: true
                     required:
@@ -240,10 +513,11 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
               engine:
                 default: builtin
-                description: 'What runs the model: our own engine, or FastDeploy 2.5 or later from `image`.'
+                description: 'What runs the model: our own engine, or from `image` vLLM or FastDeploy.'
                 enum:
                 - builtin
                 - fastdeploy
+                - vllm
                 type: string
               image:
                 maxLength: 1024
@@ -258,6 +532,10 @@ spec:
                   message: set gpus instead of nvidia.com/gpu
                   rule: '!(''nvidia.com/gpu'' in self.?resources.?requests.orValue({})) && !(''nvidia.com/gpu''
                     in self.?resources.?limits.orValue({}))'
+                - fieldPath: .resources
+                  message: set gpus instead of the resource that gpuResource names
+                  rule: '!has(self.gpuResource) || !(self.gpuResource in self.?resources.?requests.orValue({})
+                    || self.gpuResource in self.?resources.?limits.orValue({}))'
                 default: {}
                 description: The pods that compute prompts. With no replicas, decode pods do their own
                   prefill.
@@ -270,9 +548,15 @@ spec:
                     type: integer
                   gpus:
                     default: 1
-                    description: The nvidia.com/gpu request and limit of each pod. 0 runs on CPU.
+                    description: The GPUs of each pod, over which a stock engine splits the model's tensors.
+                      0 runs on CPU.
                     minimum: 0
                     type: integer
+                  gpuResource:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?/[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
+                    type: string
+                    description: The resource that `gpus` counts, such as a MIG slice; by default nvidia.com/gpu.
                   resources:
                     x-kubernetes-preserve-unknown-fields: true
                     type: object
@@ -350,6 +634,10 @@ spec:
                   message: set gpus instead of nvidia.com/gpu
                   rule: '!(''nvidia.com/gpu'' in self.?resources.?requests.orValue({})) && !(''nvidia.com/gpu''
                     in self.?resources.?limits.orValue({}))'
+                - fieldPath: .resources
+                  message: set gpus instead of the resource that gpuResource names
+                  rule: '!has(self.gpuResource) || !(self.gpuResource in self.?resources.?requests.orValue({})
+                    || self.gpuResource in self.?resources.?limits.orValue({}))'
                 default: {}
                 description: The pods that generate tokens.
                 properties:
@@ -361,9 +649,15 @@ spec:
                     type: integer
                   gpus:
                     default: 1
-                    description: The nvidia.com/gpu request and limit of each pod. 0 runs on CPU.
+                    description: The GPUs of each pod, over which a stock engine splits the model's tensors.
+                      0 runs on CPU.
                     minimum: 0
                     type: integer
+                  gpuResource:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?/[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
+                    type: string
+                    description: The resource that `gpus` counts, such as a MIG slice; by default nvidia.com/gpu.
                   resources:
                     x-kubernetes-preserve-unknown-fields: true
                     type: object
@@ -441,15 +735,18 @@ spec:
                 properties:
                   dtype:
                     default: auto
-                    description: How K and V are stored. `auto` is the compute type.
+                    description: How K and V are stored. `auto` is the compute type; fp8 is vllm's own
+                      FP8 cache.
                     enum:
                     - auto
                     - bfloat16
                     - block_wise_fp8
+                    - fp8
                     type: string
                   blockSize:
                     default: 16
-                    description: Tokens per block. With the fastdeploy engine it is always 64.
+                    description: Tokens per block. With fastdeploy it is always 64. With vllm, 16 leaves
+                      the choice to it.
                     maximum: 1024
                     minimum: 1
                     type: integer
@@ -466,28 +763,34 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .model
-                  message: only the method mtp reads weights
-                  rule: '!has(self.model) || self.method == ''mtp'''
+                  message: the method ngram reads no weights
+                  rule: '!has(self.model) || self.method != ''ngram'''
+                - fieldPath: .model
+                  message: is required for the method eagle, whose head is a checkpoint of its own
+                  rule: has(self.model) || self.method != 'eagle'
                 - fieldPath: .revision
                   message: a revision needs a Hub id in speculative.model
                   rule: '!has(self.revision) || (has(self.model) && !self.model.startsWith(''/''))'
                 description: Speculative decoding, which changes speed but not output. Off by default.
                 properties:
                   method:
-                    description: 'Where drafts come from: a multi-token prediction layer, or repeats in
-                      the text.'
+                    description: 'Where drafts come from: a multi-token prediction layer, an EAGLE head
+                      (vllm only), or
+
+                      repeats in the text.'
                     enum:
                     - mtp
+                    - eagle
                     - ngram
                     type: string
                   model:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: 'A Hub id or an absolute path with the MTP weights; by default the model''s
-                      own, which the
+                    description: 'A Hub id or an absolute path with the draft''s weights. For mtp the
+                      default is the model''s
 
-                      fastdeploy engine looks for in the model''s `mtp` folder.'
+                      own, which the fastdeploy engine looks for in the model''s `mtp` folder.'
                   revision:
                     maxLength: 1024
                     minLength: 1
@@ -512,7 +815,9 @@ spec:
                     - nixl
                     - rdma
                     type: string
-                    description: 'What carries KV to decode: zmq (the default) or nixl for builtin, rdma
+                    description: 'What carries KV to decode: zmq (the default) or nixl for builtin, nixl
+                      for vllm, and rdma
+
                       for fastdeploy.'
               router:
                 x-kubernetes-preserve-unknown-fields: true
@@ -699,6 +1004,11 @@ spec:
               draftCommit:
                 type: string
                 description: The same for speculative.model.
+              adapterCommits:
+                type: object
+                description: The same for each of model.adapters that is on the Hub, by its name.
+                additionalProperties:
+                  type: string
               pendingDefaults:
                 items:
                   type: string
@@ -811,7 +1121,7 @@ spec:
                 description: 'Ready: it can serve. Progressing: pods differ from the spec. Degraded: something
                   fails.
 
-                  TransferVerified: present, as Unknown, while pods run that cannot move a canary.'
+                  TransferVerified: present, as Unknown, while pods serve whose transfer no canary proved.'
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63 && self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
           message: 'metadata.name must be a valid Service name: at most 63 lower-case letters, digits

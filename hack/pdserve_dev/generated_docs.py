@@ -75,7 +75,7 @@ def _type(field: Object) -> str:
     kind = str(field.get("type", "integer or string"))
     if "maximum" in field:
         return f"{field['minimum']} to {field['maximum']}"
-    if names := field.get("items", {}).get("properties"):
+    if "maxItems" in field and (names := field["items"].get("properties")):
         return f"up to {field['maxItems']}, each with " + " and ".join(f"`{n}`" for n in names)
     if "maxItems" in field:
         return f"up to {field['maxItems']} strings of {field['items']['maxLength']} characters"

@@ -13,7 +13,14 @@ from pdserve_operator.api import PDDeployment
 from pdserve_operator.api.crd import custom_resource_definitions
 from pdserve_operator.objects import name_of
 from tests.unit.cli.saved_manifests import SAME_MEANING, WITH_SCALARS
-from tests.unit.operator.api.invalid_specs import FASTDEPLOY, INVALID_NAMES, INVALID_SPECS
+from tests.unit.operator.api.invalid_specs import (
+    ACCEPTED_VLLM_ARGS,
+    FASTDEPLOY,
+    INVALID_NAMES,
+    INVALID_SPECS,
+    VLLM,
+    with_adapters,
+)
 from tests.unit.operator.builders import REPO, manifest
 
 STORED = sorted(REPO.glob("tests/unit/compatibility/stored/*/resources.yaml"))
@@ -87,6 +94,10 @@ def test_a_name_that_no_service_can_have_is_refused(cluster, name):
     [
         {},
         FASTDEPLOY,
+        VLLM | {"prefill": {"gpus": 4}, "decode": {"gpus": 2, "args": ACCEPTED_VLLM_ARGS}},
+        VLLM | {"decode": {"args": ["--" + "x" * 2046] * 100}},  # the most that a rule can cost
+        VLLM | with_adapters(*((f"a{n}", "/models/a") for n in range(64)), volume={"emptyDir": {}}),
+        {"decode": {"gpuResource": "nvidia.com/mig-1g.10gb"}},
         FASTDEPLOY | {"decode": {"args": ["--timeout=9", "--seed", "-1", "--model-impl", "auto"]}},
         {
             "model": {"name": "/models", "volume": {"nfs": {"server": "a", "path": "/b"}}},

@@ -5,6 +5,7 @@ _SIDECAR = (
     "Read FastDeploy's log files in `kubectl logs POD -c supervisor` or, once the pod has served,"
     " in its `/tmp/log`."
 )
+_CONSOLE = "vLLM's own words are in `kubectl logs POD -c runtime --previous`."
 
 ADVICE = {
     "Starting": "The message names a pod and what it waits for. If a container never starts,"
@@ -26,8 +27,8 @@ ADVICE = {
     ),
     "PodCreateFailed": "Admission refuses the pod. Check quotas, Pod Security and the priority"
     " class.",
-    "InsufficientGPU": "Free or add a GPU, and check the device plugin. In a rollout, set"
-    " `rollout.maxUnavailable: 1`. `gpus: 0` runs on CPU.",
+    "InsufficientGPU": "Free or add a GPU, and check the device plugin and `gpuResource`. In a"
+    " rollout, set `rollout.maxUnavailable: 1`. `gpus: 0` runs on CPU.",
     "Unschedulable": "Lower `resources`, or mend the node selector, tolerations or claim that the"
     " scheduler names.",
     "PodFailed": "The node evicted or refused a pod, for example for lack of disk. Put the weights"
@@ -38,7 +39,9 @@ ADVICE = {
     "OOMKilled": "Raise the memory limit, or lower `cache.size` or `maxSequences`.",
     "ModelNotFound": "Check `model.name`, `model.revision` and the volume. A gated model needs"
     " `model.tokenSecret`.",
-    "UnsupportedModel": "Choose a model that the builtin engine runs, or `engine: fastdeploy`.",
+    "UnsupportedModel": "Choose a model that the builtin engine runs, or `engine: vllm`.",
+    "InvalidModel": "The engine cannot load the model. Check the files, the image's version, and"
+    " whether the model needs `--trust-remote-code` in `args`. " + _CONSOLE,
     "InvalidCheckpoint": "Mend the file that is named or copy it again, or correct"
     " `speculative.model`.",
     "CacheTooLarge": "Lower or remove `cache.size`, or add memory. `pdserve render --explain`"
@@ -64,7 +67,8 @@ ADVICE = {
     "FingerprintMismatch": "A pod has other weights, files or settings than its revision. Put"
     " the old files back and delete that pod, or change `rollout.restartedAt` to roll the new ones"
     " out.",
-    "TransferFailed": "Check what blocks port 8001, or with NIXL any port, between the pods.",
+    "TransferFailed": "Check what blocks port 8001, or with NIXL any port, between the pods."
+    " vLLM logs the cause in the decode pod's `runtime` container.",
     "TransferStuck": "A NIXL read never ended, so the pod restarted. Check its peer and the"
     " network.",
     "NixlUnavailable": "Use an image with NIXL and the transport that is named, or"
@@ -79,7 +83,11 @@ ADVICE = {
     "SupervisorCrashed": "This is a bug in pdserve. " + _PREVIOUS,
     "ContainerExited": "The container restarts by itself. " + _PREVIOUS,
     "CacheMessagerDied": "Check the RDMA device and `KVCACHE_RDMA_NICS`. " + _SIDECAR,
-    "EngineExited": "FastDeploy restarts by itself. " + _SIDECAR,
+    "EngineExited": f"The engine restarts by itself. {_CONSOLE} {_SIDECAR}",
+    "EngineFrozen": "The engine had work and did none, so its container is restarted. If that"
+    " repeats, check the node's GPUs, and whether a CPU limit starves the pod. " + _CONSOLE,
+    "OutOfMemory": "The weights and the cache do not fit. Raise `gpus`, or lower `cache.size`,"
+    " `model.maxLength`, `maxSequences`, or `--gpu-memory-utilization` in `args`. " + _CONSOLE,
     "QuantizationOverridden": "The checkpoint's `quantization_config` wins over the spec. Make the"
     " two agree.",
     "UserMismatch": "Set `runAsUser` for the pod, not for one container.",

@@ -23,6 +23,8 @@ DEFAULTS_ANNOTATION = f"{GROUP}/defaults"
 # A model set records which bytes its revision serves, and gives its pods the Hub commits.
 PIN_ANNOTATION = f"{GROUP}/pin"
 COMMITS_ANNOTATION = f"{GROUP}/commits"
+# A pod has this if its role sets gpuResource, to tell that resource from its other devices.
+GPU_RESOURCE_ANNOTATION = f"{GROUP}/gpu-resource"
 # The one Secret of a namespace that the operator may touch. It has an entry for each deployment.
 POD_KEYS_SECRET = "pdserve-pod-keys"
 CACHE_READY_GATE = f"{GROUP}/cache-ready"
@@ -34,7 +36,8 @@ UNREACHABLE = "Unreachable"
 NO_FAILURE = frozenset({CACHE_NOT_READY, NOT_RUNNING, UNREACHABLE})
 # Reasons of the transfer gate.
 NO_PEER = "NoPeer"
-NOT_CHECKED = "NotChecked"  # the pod cannot move a canary; only fingerprints were compared
+NOT_CHECKED = "NotChecked"  # no canary proved the transfer; only fingerprints were compared
+WHY = "; not checked, because "  # in that gate's message, this comes before what the pod said
 FINGERPRINT_MISMATCH = "FingerprintMismatch"
 TRANSFER_FAILED = "TransferFailed"
 TRANSFER_FAILURES = (FINGERPRINT_MISMATCH, TRANSFER_FAILED)

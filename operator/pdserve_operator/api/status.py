@@ -54,6 +54,8 @@ class Status(StatusModel):
     """The Hub commit of the model, which every pod of that revision loads."""
     draft_commit: str | None = None
     """The same for speculative.model."""
+    adapter_commits: dict[str, str] | None = None
+    """The same for each of model.adapters that is on the Hub, by its name."""
     pending_defaults: list[str] | None = None
     """The chart's images and defaults that some model pods do not have yet. Those pods take them
     at their next rollout, which a change to rollout.restartedAt starts."""
@@ -65,4 +67,4 @@ class Status(StatusModel):
     """The router pods."""
     conditions: Conditions | None = None
     """Ready: it can serve. Progressing: pods differ from the spec. Degraded: something fails.
-    TransferVerified: present, as Unknown, while pods run that cannot move a canary."""
+    TransferVerified: present, as Unknown, while pods serve whose transfer no canary proved."""

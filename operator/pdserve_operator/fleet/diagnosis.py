@@ -1,5 +1,6 @@
 """Why a pod is not Ready, from what Kubernetes records about it."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -59,8 +60,10 @@ def waiting_for(pod: Object) -> str:
 
 def pod_failure(pod: Object) -> Finding | None:
     if (verdict := unschedulable_message(pod)) is not None:
-        if f"Insufficient {names.GPU_RESOURCE}" in verdict:
-            return Finding("InsufficientGPU", f"no node has a free {names.GPU_RESOURCE}: {verdict}")
+        annotations = pod["metadata"].get("annotations", {})
+        gpu = annotations.get(names.GPU_RESOURCE_ANNOTATION, names.GPU_RESOURCE)
+        if re.search(rf"Insufficient {re.escape(gpu)}(?!\.?[\w-])", verdict):
+            return Finding("InsufficientGPU", f"no node has a free {gpu}: {verdict}")
         return Finding("Unschedulable", verdict)
     if _has_stale_status(pod):
         return Finding("NodeLost", "its node has stopped reporting")

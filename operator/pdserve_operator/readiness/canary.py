@@ -7,7 +7,7 @@ from functools import partial
 
 import aiohttp
 
-from pdserve_operator.api.names import TRANSFER_FAILED
+from pdserve_operator.api.names import NOT_CHECKED, TRANSFER_FAILED
 from pdserve_operator.fleet.diagnosis import Finding
 from pdserve_operator.kube.client import ApiError
 from pdserve_operator.readiness.calls import call, url_of
@@ -16,6 +16,7 @@ from pdserve_operator.readiness.transfer_gate import (
     CacheId,
     FollowedPod,
     has_passed,
+    is_pass,
     mismatch,
     pair_of,
 )
@@ -23,6 +24,7 @@ from pdserve_runtime import contract
 from pdserve_runtime.contract import CanaryOffer, CanaryResult
 
 _RETRY_SECONDS = 3
+_SHOWN_LENGTH = 500
 
 
 class Canaries:
@@ -62,31 +64,29 @@ class Canaries:
         """Keeps a pass while either of its caches lives, and a failure only while both do."""
         alive = {followed.cache_id for followed in ready}
         self.outcomes = {
-            pair: failure
-            for pair, failure in self.outcomes.items()
-            if (pair <= alive if failure else pair & alive)
+            pair: outcome
+            for pair, outcome in self.outcomes.items()
+            if (pair & alive if is_pass(outcome) else pair <= alive)
         }
         self._retry_at = {pair: when for pair, when in self._retry_at.items() if pair <= alive}
 
     async def _try(self, followed: FollowedPod, peer: FollowedPod) -> None:
         pair = pair_of(followed, peer)
         prefill, decode = (followed, peer) if followed.role == "prefill" else (peer, followed)
-        failure = mismatch(prefill, decode)
-        can_move = followed.abilities.moves_canary
-        if failure is None and can_move and (cause := await self._move(prefill, decode)):
-            message = f"{decode.title} cannot pull a canary from {prefill.title}: {cause}"
-            failure = Finding(TRANSFER_FAILED, message)
-        if self.outcomes.get(pair, True) is not None:  # a later failure does not undo a pass
-            self.outcomes[pair] = failure
+        outcome = mismatch(prefill, decode)
+        if outcome is None and followed.abilities.moves_canary:
+            outcome = _outcome_of(await self._move(prefill, decode), prefill, decode)
+        if pair not in self.outcomes or not is_pass(self.outcomes[pair]):  # nothing undoes a pass
+            self.outcomes[pair] = outcome
         self._retry_at[pair] = time.monotonic() + _RETRY_SECONDS
         self._busy -= pair
         self._changed()
-        if failure:
+        if not is_pass(outcome):
             await asyncio.sleep(_RETRY_SECONDS + 0.1)
             self._changed()
 
-    async def _move(self, prefill: FollowedPod, decode: FollowedPod) -> str | None:
-        """Moves one canary, and returns the cause if that fails."""
+    async def _move(self, prefill: FollowedPod, decode: FollowedPod) -> CanaryResult | str:
+        """Moves one canary, and returns the decode pod's result, or why there is none."""
         try:
             key = await self._pod_key()
         except ApiError as error:
@@ -102,4 +102,14 @@ class Canaries:
             return f"the operator cannot ask for the pull: {result.cause}"
         if (offer.incarnation, result.incarnation) != (prefill.cache_id[1], decode.cache_id[1]):
             return "one of them restarted meanwhile"
-        return result.error and result.error[:500]
+        return result
+
+
+def _outcome_of(
+    result: CanaryResult | str, prefill: FollowedPod, decode: FollowedPod
+) -> Finding | None:
+    if isinstance(result, CanaryResult) and not result.error:
+        return Finding(NOT_CHECKED, result.unchecked[:_SHOWN_LENGTH]) if result.unchecked else None
+    cause = result if isinstance(result, str) else str(result.error)[:_SHOWN_LENGTH]
+    message = f"{decode.title} cannot pull a canary from {prefill.title}: {cause}"
+    return Finding(TRANSFER_FAILED, message)

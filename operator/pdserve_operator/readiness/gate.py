@@ -93,7 +93,7 @@ def wanted_gate(pod: Object, report: LastStatus, name: str = CACHE_READY_GATE) -
     return Gate(False, CACHE_NOT_READY, report.stage)
 
 
-def open_gate(pod: Object, incarnation: str, reason: str, name: str) -> Gate:
+def open_gate(pod: Object, incarnation: str, reason: str, name: str, note: str = "") -> Gate:
     """An open gate for this cache. One that already says so is kept, to save a write."""
     current, instance = current_gate(pod, name), running_instance(pod)
     assert instance is not None
@@ -103,7 +103,8 @@ def open_gate(pod: Object, incarnation: str, reason: str, name: str) -> Gate:
         and current.is_open_for(incarnation, instance.container_id)
     ):
         return current
-    return Gate(True, reason, f"incarnation {incarnation} in container {instance.container_id}")
+    message = f"incarnation {incarnation} in container {instance.container_id}{note}"
+    return Gate(True, reason, message)
 
 
 def as_condition(gate: Gate, pod: Object, now: str, name: str = CACHE_READY_GATE) -> Object:

@@ -42,7 +42,7 @@ def choose_pins(known: Pin, pods: Sequence[FollowedPod], opening: Mapping[str, b
 def objection(pod: FollowedPod, pin: Pin) -> Gate | None:
     """The closed gate of a pod that has other bytes than its revision."""
     if pod.commits and pin.commits and pod.commits != pin.commits:
-        ours, theirs = (one.model_dump(exclude_none=True) for one in (pod.commits, pin.commits))
+        ours, theirs = (one.by_source() for one in (pod.commits, pin.commits))
         named = f"the commit of the {differences(ours, theirs)}"
     elif pod.cache and pin.fingerprint not in (None, pod.cache.fingerprint):
         named = differences(pod.cache.identity, pin.identity or {})

@@ -12,6 +12,7 @@ from pdserve_operator.api.names import (
     REVISION_LABEL,
     ROLE_LABEL,
     TRANSFER_GATE,
+    WHY,
 )
 from pdserve_operator.fleet.diagnosis import Finding
 from pdserve_operator.fleet.sets import is_ready, is_recovering
@@ -30,7 +31,8 @@ _VERIFIED = "Verified"
 _SHOWN_DIFFERENCES = 3
 
 CacheId = tuple[str, str]  # a pod's uid, and the incarnation of its cache
-# The failure of each pair's last canary, or None if it passed.
+# The failure of each pair's last canary, or None if it passed. One that passed and proved nothing
+# has a Finding with the reason NOT_CHECKED.
 Outcomes = Mapping[frozenset[CacheId], Finding | None]
 
 
@@ -68,11 +70,6 @@ class FollowedPod:
         return self.report.abilities
 
     @property
-    def passed(self) -> str:
-        """The reason with which the pod's gate opens once it has passed with a peer."""
-        return _VERIFIED if self.abilities.moves_canary else NOT_CHECKED
-
-    @property
     def cache_id(self) -> CacheId:
         return uid_of(self.pod), self.cache.incarnation if self.cache else ""
 
@@ -84,19 +81,34 @@ class FollowedPod:
         gate = current_gate(self.pod, TRANSFER_GATE)
         return bool(self.cache and gate) and gate == self.opened(reason)
 
-    def opened(self, reason: str) -> Gate:
+    def opened(self, reason: str, note: str = "") -> Gate:
         assert self.cache is not None
-        return open_gate(self.pod, self.cache.incarnation, reason, TRANSFER_GATE)
+        return open_gate(self.pod, self.cache.incarnation, reason, TRANSFER_GATE, note)
 
 
 def pair_of(first: FollowedPod, second: FollowedPod) -> frozenset[CacheId]:
     return frozenset((first.cache_id, second.cache_id))
 
 
+def is_pass(outcome: Finding | None) -> bool:
+    return outcome is None or outcome.reason == NOT_CHECKED
+
+
 def has_passed(followed: FollowedPod, outcomes: Outcomes) -> bool:
-    return (followed.cache is not None and followed.holds(followed.passed)) or any(
-        followed.cache_id in pair and failure is None for pair, failure in outcomes.items()
-    )
+    return _passed_gate(followed, outcomes) is not None
+
+
+def _passed_gate(followed: FollowedPod, outcomes: Outcomes) -> Gate | None:
+    """The gate of a pod that has passed with a peer. A proof counts for more than a mere pass."""
+    if followed.cache is None:
+        return None
+    own = [outcome for pair, outcome in outcomes.items() if followed.cache_id in pair]
+    best = _VERIFIED if followed.abilities.moves_canary else NOT_CHECKED
+    if followed.holds(best) or None in own:
+        return followed.opened(best)
+    if unchecked := next((outcome for outcome in own if outcome and is_pass(outcome)), None):
+        return followed.opened(NOT_CHECKED, WHY + unchecked.message)
+    return followed.opened(NOT_CHECKED) if followed.holds(NOT_CHECKED) else None
 
 
 def wanted_transfer_gate(
@@ -106,8 +118,8 @@ def wanted_transfer_gate(
         if isinstance(followed.report, PodStatus):
             return Gate(False, CACHE_NOT_READY, "its cache is not ready")
         return wanted_gate(followed.pod, followed.report, TRANSFER_GATE)
-    if has_passed(followed, outcomes):
-        return followed.opened(followed.passed)
+    if passed := _passed_gate(followed, outcomes):
+        return passed
 
     peers = [other for other in group if followed.pairs_with(other) and _may_have_cache(other)]
     if not peers:

@@ -7,6 +7,7 @@ neither a new field, nor a new chart default, nor spelling out a default replace
 from pdserve_operator.api import Spec
 from pdserve_operator.api.names import MODEL_ROLES, PodRole
 from pdserve_operator.objects import digest
+from pdserve_operator.render.engines import ENGINE_PODS
 from pdserve_runtime.contract import Role
 
 # The fields on which prefill and decode must agree. An edit to one starts a new revision.
@@ -47,8 +48,12 @@ def revision(spec: Spec) -> str:
     """Covers what prefill and decode must agree on: the KV bytes and the protocol."""
     # The device decides the compute type. A rule keeps prefill on the same kind as decode.
     derived: dict[str, object] = {"device": spec.decode.device}
-    if spec.decode.gpus > 1:  # each rank holds a share of the KV heads
+    # Each rank holds a share of the KV heads. The rules admit only a prefill width that fits
+    # decode's, so prefill pods of two widths can serve in one revision.
+    if spec.decode.gpus > 1:
         derived["ranks"] = spec.decode.gpus
+    if agreed := ENGINE_PODS[spec.engine].agreed_args(spec.decode.args):
+        derived["args"] = agreed
     if spec.transport != spec.abilities.transports[0]:
         derived["transfer.backend"] = spec.transport
     return digest(_set_by_user(spec, *_AGREED) | derived)

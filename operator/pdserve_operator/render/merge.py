@@ -19,7 +19,7 @@ _REPLACED_WHOLE = {"env", "volumes", "preStop", "startupProbe"}
 
 
 class TemplateError(ValueError):
-    """A podTemplate that cannot be merged. The message starts with the field's path."""
+    """A spec or podTemplate that cannot be rendered. The message starts with the field's path."""
 
 
 def overlay_pod(ours: Object, theirs: Object, path: str) -> Object:

@@ -1,11 +1,11 @@
 """The pod of a prefill or decode replica: what its engine needs, and what every engine gets."""
 
-from pdserve_operator.api import Defaults, PDDeployment, names
+from pdserve_operator.api import Defaults, PDDeployment, Spec, names
 from pdserve_operator.objects import Object
 from pdserve_operator.render.config import pod_config
 from pdserve_operator.render.engines import ENGINE_PODS
 from pdserve_operator.render.keys import add_pod_key
-from pdserve_operator.render.merge import overlay_pod
+from pdserve_operator.render.merge import TemplateError, overlay_pod
 from pdserve_runtime.contract import Role
 
 # A pod with no requests gets almost no CPU on a busy node, and is the first to be evicted.
@@ -15,6 +15,7 @@ _DEFAULT_REQUESTS = {"cpu": "100m", "memory": "512Mi"}
 def model_pod(deployment: PDDeployment, role: Role, defaults: Defaults, revision: str) -> Object:
     spec, role_spec = deployment.spec, deployment.spec.role(role)
     engine = ENGINE_PODS[spec.engine]
+    _check_agreed_args(spec)
     pod = engine.pod(spec, pod_config(deployment, role, revision), defaults)
     (container,) = pod["containers"]
     container |= _without_empty({"args": list(role_spec.args)})
@@ -40,6 +41,18 @@ def model_pod(deployment: PDDeployment, role: Role, defaults: Defaults, revision
     if "resources" not in merged:  # else the podTemplate gives requests for the pod as a whole
         _request_by_default(merged)
     return merged
+
+
+def _check_agreed_args(spec: Spec) -> None:
+    """Prefill pods that only a PDScaler asks for are held to the same by their fingerprint."""
+    agreed_args = ENGINE_PODS[spec.engine].agreed_args
+    prefill, decode = agreed_args(spec.prefill.args), agreed_args(spec.decode.args)
+    unequal = sorted({flag for flag, _ in prefill.items() ^ decode.items()})
+    if unequal and spec.prefill.replicas:
+        raise TemplateError(
+            f"spec.prefill.args: must have the same {', '.join(unequal)} as decode.args,"
+            " since both roles must read a prompt alike and compute the same KV"
+        )
 
 
 def _request_by_default(pod: Object) -> None:

@@ -33,6 +33,9 @@ def replica_set(
         theirs = spec.role(role).pod_template.metadata
         template_hash = hashes.template_hash(spec, role, revision)
         labels = {names.REVISION_LABEL: revision}
+        if gpu := spec.role(role).gpu_resource:
+            annotations = theirs.annotations | {names.GPU_RESOURCE_ANNOTATION: gpu}
+            theirs = theirs.model_copy(update={"annotations": annotations})
 
     selector = role_labels(deployment, role) | {names.TEMPLATE_LABEL: template_hash}
     labels |= selector

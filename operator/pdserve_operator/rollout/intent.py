@@ -64,7 +64,11 @@ class View:
         """The recorded pins. The status keeps the current revision's if its sets are deleted."""
         status, pins = self.parent.get("status", {}), recorded_pins(self.sets)
         if revision := status.get("revision"):
-            commits = Commits(model=status.get("commit"), draft=status.get("draftCommit"))
+            commits = Commits(
+                model=status.get("commit"),
+                draft=status.get("draftCommit"),
+                adapters=status.get("adapterCommits"),
+            )
             pins.setdefault(revision, Pin(commits=commits if commits != Commits() else None))
         return pins
 

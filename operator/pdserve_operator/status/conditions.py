@@ -11,6 +11,7 @@ from pdserve_operator.api.names import (
     NOT_CHECKED,
     POD_ROLES,
     TRANSFER_GATE,
+    WHY,
     PodRole,
 )
 from pdserve_operator.fleet.diagnosis import Finding, failures, waiting_for
@@ -74,6 +75,7 @@ def build_status(
         revision=target.revision,
         commit=target.commits.model if target.commits else None,
         draft_commit=target.commits.draft if target.commits else None,
+        adapter_commits=target.commits.adapters if target.commits else None,
         pending_defaults=list(target.pending_defaults) or None,
         prefill=_role_status("prefill", target, sets),
         decode=_role_status("decode", target, sets),
@@ -88,10 +90,17 @@ def build_status(
 
 
 def _unchecked(sets: Sequence[PodSet]) -> Finding | None:
-    """What is not promised while pods serve that cannot move a canary."""
-    found = [s for s in sets if any(passed_transfer_gate_as(pod, NOT_CHECKED) for pod in s.active)]
+    """What is not promised while pods serve whose transfer no canary has proved."""
+    found = [
+        (s, pod) for s in sets for pod in s.active if passed_transfer_gate_as(pod, NOT_CHECKED)
+    ]
+    whys = (
+        condition_of(pod, TRANSFER_GATE).get("message", "").partition(WHY)[2] for _, pod in found
+    )
     message = "these pods cannot move a canary, so only their fingerprints were compared"
-    if not all(s.abilities.resumes_streams for s in found):
+    if why := next(filter(None, whys), None):
+        message = f"the fingerprints are equal, but the canary proved nothing: {why}"
+    if not all(s.abilities.resumes_streams for s, _ in found):
         message += "; nor can it carry on a stream whose pod is lost"
     return Finding(NOT_CHECKED, message) if found else None
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from pdserve_runtime.checkpoint.hub_client import hub_client
-from pdserve_runtime.contract import COMMITS_ENV, Commits, PodConfig, is_hub_id
+from pdserve_runtime.contract import COMMITS_ENV, Commits, PodConfig, adapter_source, is_hub_id
 from pdserve_runtime.errors import FatalError
 
 _DEFAULT_BRANCH = "main"
@@ -26,10 +26,11 @@ class HubSource(NamedTuple):
 
 
 def hub_sources(config: PodConfig) -> dict[str, HubSource]:
-    """The pod's weights that are on the Hub, by their field in `Commits`."""
+    """The pod's weights that are on the Hub, by their key in `Commits.by_source`."""
     named = {"model": (config.model.name, config.model.revision)}
-    if (draft := config.speculative) and draft.method == "mtp" and draft.model:
+    if (draft := config.speculative) and draft.method != "ngram" and draft.model:
         named["draft"] = draft.model, draft.revision
+    named |= {adapter_source(name): (path, None) for name, path in config.model.adapters.items()}
     return {
         field: HubSource(name, revision or _DEFAULT_BRANCH)
         for field, (name, revision) in named.items()
@@ -46,7 +47,9 @@ def resolve_commits(config: PodConfig) -> Commits:
         if source not in found:
             found[source] = commit_of(*source)
         log.info("%s at %s is commit %s (%s)", *source, found[source], origin)
-    return Commits(**{field: given.get(field, found[source]) for field, source in sources.items()})
+    return Commits.from_sources(
+        {field: given.get(field, found[source]) for field, source in sources.items()}
+    )
 
 
 def commit_of(name: str, revision: str | None) -> str:
@@ -82,7 +85,7 @@ def _given() -> dict[str, str]:
         commits = Commits.model_validate_json(os.environ.get(COMMITS_ENV) or "{}")
     except ValidationError as error:
         raise FatalError("InvalidConfig", f"{COMMITS_ENV}: {error.errors()[0]['msg']}") from error
-    given = commits.model_dump(exclude_none=True)
+    given = commits.by_source()
     if not all(map(_COMMIT.fullmatch, given.values())):
         raise FatalError("InvalidConfig", f"{COMMITS_ENV}: a commit is 40 hexadecimal digits")
     return given

@@ -36,6 +36,7 @@ from pdserve_runtime.contract.config import (
     ServiceDiscovery,
     SpeculativeSettings,
     StaticDiscovery,
+    adapter_source,
     is_hub_id,
 )
 from pdserve_runtime.contract.engines import (

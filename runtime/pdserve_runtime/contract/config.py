@@ -50,6 +50,23 @@ class Commits(Message):
     draft: str | None = None  # of `speculative.model`
     adapters: dict[str, str] | None = None  # by the adapter's name
 
+    def by_source(self) -> dict[str, str]:
+        """Each commit under one key: `model`, `draft`, or what `adapter_source` gives."""
+        adapters = {adapter_source(name): commit for name, commit in (self.adapters or {}).items()}
+        return self.model_dump(exclude_none=True, exclude={"adapters"}) | adapters
+
+    @classmethod
+    def from_sources(cls, commits: dict[str, str]) -> "Commits":
+        prefix = adapter_source("")
+        adapters = {k.removeprefix(prefix): v for k, v in commits.items() if k.startswith(prefix)}
+        return cls(
+            model=commits.get("model"), draft=commits.get("draft"), adapters=adapters or None
+        )
+
+
+def adapter_source(name: str) -> str:
+    return f"adapter {name}"
+
 
 class CacheSettings(Message):
     dtype: CacheDtype = "auto"

@@ -14,7 +14,14 @@ AGREED_FLAGS = (
     *("--default-chat-template-kwargs", "--generation-config", "--override-generation-config"),
     *("--model-impl", "--load-format", "--disable-sliding-window", "--lora-dtype"),
     *("--kv-cache-dtype-skip-layers", "--mamba-cache-dtype", "--mamba-ssm-cache-dtype"),
+    *("--mamba-block-size", "--mamba-cache-mode", "--disable-hybrid-kv-cache-manager"),
+    *("--attention-backend", "--attention-config", "--speculative-config", "--config-format"),
+    *("--trust-remote-code", "--model-class-overrides", "--mm-processor-kwargs"),
+    *("--lora-target-modules", "--enable-auto-tool-choice", "--tool-call-parser"),
+    *("--exclude-tools-when-tool-choice-none", "--reasoning-parser"),
 )
+_WHOLE_FLAGS = ("--model", "--config", "--kv-cache-dtype")  # each also begins a longer flag
+_SHORT_FLAGS = {"-q": "--quantization", "-ac": "--attention-config", "-sc": "--speculative-config"}
 
 
 class Flag(NamedTuple):
@@ -26,7 +33,7 @@ class Flag(NamedTuple):
 
     def may_be(self, name: str) -> bool:
         """vLLM accepts abbreviations, so a prefix of the name counts too."""
-        return name.startswith(self.name)
+        return name == self.name or (name.startswith(self.name) and self.name not in _WHOLE_FLAGS)
 
 
 def flags_in(words: Sequence[str]) -> Iterator[Flag]:
@@ -37,18 +44,19 @@ def flags_in(words: Sequence[str]) -> Iterator[Flag]:
     for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
         path, equals, value = words[start].partition("=")
         name, _, key = path.partition(".")
-        name = "--quantization" if name == "-q" else name.replace("_", "-")
+        name = _SHORT_FLAGS.get(name, name.replace("_", "-"))
         yield Flag(name, key, [*([value] if equals else []), *words[start + 1 : end]])
 
 
 def agreed_flags(words: Sequence[str]) -> dict[str, str]:
-    """The value of each of AGREED_FLAGS that the words give. The last counts, as it does for vLLM."""
-    found = {}
-    for flag in flags_in(words):
-        names = [name for name in AGREED_FLAGS if flag.may_be(name)]
-        if names:
-            name = flag.name if flag.name in names else names[0]
-            found[f"{name}.{flag.key}".rstrip(".")] = " ".join(flag.values)
+    """The value of each of AGREED_FLAGS in the words. The last counts, as it does for vLLM."""
+    found: dict[str, str] = {}
+    for given in flags_in(words):
+        flag = given._replace(name=given.name.replace("--no-", "--", 1))
+        if names := [name for name in AGREED_FLAGS if flag.may_be(name)]:
+            path = f"{flag.name if flag.name in names else names[0]}.{flag.key}".rstrip(".")
+            earlier = [found[path]] if path in found and path.endswith("+") else []  # + appends
+            found[path] = " ".join([*earlier, *flag.values]) or str(flag == given).lower()
     return dict(sorted(found.items()))
 
 

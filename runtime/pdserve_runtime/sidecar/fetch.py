@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pdserve_runtime.checkpoint.commits import hub_sources, resolve_commits
 from pdserve_runtime.checkpoint.hub import fetch_files
-from pdserve_runtime.contract import Commits, PodConfig, StockSettings
+from pdserve_runtime.contract import Commits, PodConfig, StockSettings, adapter_source
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.process import lifecycle
 
@@ -20,7 +20,7 @@ async def fetch() -> None:
     name, seconds = config.model.name, config.startup_timeout_seconds
     try:
         async with asyncio.timeout(seconds):
-            commits = dict(await asyncio.to_thread(resolve_commits, config))
+            commits = (await asyncio.to_thread(resolve_commits, config)).by_source()
             for field, (name, _) in sources.items():
                 await asyncio.to_thread(_fetch_and_link, name, commits[field], links[field])
     except TimeoutError:
@@ -31,11 +31,12 @@ def fetched_commits(config: PodConfig, settings: StockSettings) -> Commits:
     """What the init container got. The Hub's cache names each linked folder after its commit."""
     links = _links(settings)
     fetched = [field for field in hub_sources(config) if links[field].is_symlink()]
-    return Commits(**{field: links[field].readlink().name for field in fetched})
+    return Commits.from_sources({field: links[field].readlink().name for field in fetched})
 
 
 def _links(settings: StockSettings) -> dict[str, Path]:
     folders = {"model": settings.model_folder, "draft": settings.draft_folder}
+    folders |= {adapter_source(name): folder for name, folder in settings.adapter_folders.items()}
     return {field: Path(folder) for field, folder in folders.items() if folder}
 
 

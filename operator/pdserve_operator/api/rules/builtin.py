@@ -4,7 +4,7 @@ from functools import partial
 
 from pdserve_operator.api.base import Rule
 from pdserve_operator.api.names import MODEL_ROLES
-from pdserve_operator.api.rules.shared import engine_rule
+from pdserve_operator.api.rules.shared import engine_rule, lacks_adapters_and_plain_fp8
 from pdserve_runtime.contract import Role
 
 _rule = partial(engine_rule, "builtin")
@@ -21,6 +21,13 @@ def _role_rule(role: Role) -> Rule:
 
 RULES = (
     *map(_role_rule, MODEL_ROLES),
+    *lacks_adapters_and_plain_fp8("builtin"),
+    _rule(
+        "speculative.method",
+        "must be mtp or ngram for the builtin engine",
+        "!has(self.speculative) || self.speculative.method != 'eagle'",
+        lambda spec: spec.speculative is None or spec.speculative.method != "eagle",
+    ),
     _rule(
         "model.quantization",
         "the builtin engine does not quantise weights",

@@ -5,7 +5,7 @@ from functools import partial
 
 from pdserve_operator.api.base import Rule
 from pdserve_operator.api.names import MODEL_ROLES
-from pdserve_operator.api.rules.shared import engine_rule
+from pdserve_operator.api.rules.shared import engine_rule, image_rule, lacks_adapters_and_plain_fp8
 from pdserve_runtime.contract import Role
 from pdserve_runtime.contract.fastdeploy import FASTDEPLOY_BLOCK_SIZE
 
@@ -62,12 +62,8 @@ def _role_rules(role: Role) -> list[Rule]:
 
 
 RULES = (
-    _rule(
-        "image",
-        "is required for the fastdeploy engine: FastDeploy 2.5 or later",
-        "has(self.image)",
-        lambda spec: spec.image is not None,
-    ),
+    image_rule("fastdeploy", "FastDeploy 2.5 or later"),
+    *lacks_adapters_and_plain_fp8("fastdeploy"),
     *(rule for role in MODEL_ROLES for rule in _role_rules(role)),
     _rule(
         "prefill.gpus",

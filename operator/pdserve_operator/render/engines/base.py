@@ -1,6 +1,6 @@
 """What the operator asks of each engine in order to render its pods."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pdserve_operator.api import Defaults, Spec
@@ -16,3 +16,5 @@ class EnginePods(NamedTuple):
     # Given that spec, the spec with a podTemplate merged in, and the podTemplate's path, this
     # restores what the engine cannot do without, or raises a TemplateError.
     protect: Callable[[Object, Object, str], None] = lambda ours, merged, path: None
+    # Of a role's `args`, the values on which all pods of a revision must agree, by flag.
+    agreed_args: Callable[[Sequence[str]], dict[str, str]] = lambda args: {}

@@ -1,6 +1,6 @@
 """A model pod of a stock engine: the user's image, with our supervisor as a sidecar."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -49,8 +49,18 @@ class StockLaunch(NamedTuple):
 _Launcher = Callable[[Spec, PodConfig], StockLaunch]
 
 
-def stock_pods(launcher: _Launcher) -> EnginePods:
-    return EnginePods(partial(_pod, launcher), lambda _, defaults: defaults.router_image, _protect)
+def stock_pods(launcher: _Launcher, fixed: Mapping[str, str] | None = None) -> EnginePods:
+    """With `fixed`, a podTemplate can change neither the command line nor those variables.
+
+    Each variable's value in `fixed` is the reason.
+    """
+
+    def protect(ours: Object, merged: Object, path: str) -> None:
+        _protect(ours, merged, path)
+        if fixed is not None:
+            _keep_launch(fixed, _engine_of(ours), _engine_of(merged), f"{path}.containers")
+
+    return EnginePods(partial(_pod, launcher), lambda _, defaults: defaults.router_image, protect)
 
 
 def weights_folder(source: str, link: str) -> str:
@@ -115,7 +125,7 @@ def _engine_container(spec: Spec, launch: StockLaunch, defaults: Defaults) -> Ob
 
 def _protect(ours: Object, merged: Object, path: str) -> None:
     """The sidecar must still run, drain the engine, and see this pod's engine and no other."""
-    (engine,) = (c for c in merged["containers"] if c["name"] == RUNTIME_CONTAINER)
+    engine = _engine_of(merged)
     engine["lifecycle"] = engine.get("lifecycle", {}) | ours["containers"][0]["lifecycle"]
     kept = {c["name"]: c for c in merged.get("initContainers", [])}
     for container in ours["initContainers"]:
@@ -128,3 +138,17 @@ def _protect(ours: Object, merged: Object, path: str) -> None:
         raise TemplateError(f"{path}.shareProcessNamespace: the supervisor needs it")
     if merged.get("hostIPC"):
         raise TemplateError(f"{path}.hostIPC: pods on one node would share message queues")
+
+
+def _keep_launch(fixed: Mapping[str, str], ours: Object, merged: Object, path: str) -> None:
+    for field in ("command", "args"):
+        if merged.get(field) != ours.get(field):
+            raise TemplateError(f"{path}: cannot change the engine's {field}; use the role's args")
+    before, after = ({v["name"]: v for v in one.get("env", [])} for one in (ours, merged))
+    for name, reason in fixed.items():
+        if before.get(name) != after.get(name):
+            raise TemplateError(f"{path}: cannot change the variable {name}: {reason}")
+
+
+def _engine_of(pod: Object) -> Object:
+    return next(c for c in pod["containers"] if c["name"] == RUNTIME_CONTAINER)

@@ -11,8 +11,8 @@ from pdserve_operator.render.engines.stock import (
     weights_folder,
     with_console_file,
 )
-from pdserve_runtime.contract import CacheSettings, PodConfig
-from pdserve_runtime.contract.vllm import VllmSettings
+from pdserve_runtime.contract import CacheSettings, PodConfig, SpeculativeSettings
+from pdserve_runtime.contract.vllm import VllmSettings, agreed_flags
 
 _SHUTDOWN_SECONDS = 5  # SIGTERM comes after the drain; with 0, a stream would fall silent
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
@@ -27,6 +27,26 @@ _CACHE_VARIABLES = {
     "CUDA_CACHE_PATH": f"{COMPILE_CACHE}/cuda",
 }
 ADDRESS_VARIABLES = ("VLLM_HOST_IP", "VLLM_NIXL_SIDE_CHANNEL_HOST")
+# Each is set to 0, which also wins over the image's value and over `envFrom`.
+_SWITCHED_OFF = {
+    "VLLM_SERVER_DEV_MODE": "its routes can change the weights and the cache of one pod",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "pods could then differ in an adapter of one name",
+    "VLLM_ENABLE_RESPONSES_API_STORE": "a stored response would exist in only one pod",
+    "VLLM_SKIP_MODEL_NAME_VALIDATION": "a misspelt adapter would get the base model's answer",
+    "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "two requests with one id could read each other's KV",
+    "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH": "a dead engine must exit, so that it is restarted",
+    "VLLM_ALLOW_INSECURE_SERIALIZATION": "the engine would unpickle what it is sent",
+    "VLLM_USE_RUST_FRONTEND": "the sidecar knows only the Python server's answers",
+}
+FIXED_VARIABLES = _SWITCHED_OFF | {
+    **dict.fromkeys(
+        (*ADDRESS_VARIABLES, "VLLM_NIXL_SIDE_CHANNEL_PORT"), "peers reach the engine there"
+    ),
+    "VLLM_API_KEY": "only the sidecar calls vLLM; see router.apiKeySecret",
+    "VLLM_DP_SIZE": "a pod is one engine; add replicas for more",
+    "VLLM_MODEL_REDIRECT_PATH": "the engine must load the files that the sidecar hashed",
+    "VLLM_CPU_KVCACHE_SPACE": "cache.size sets it",
+}
 
 
 def vllm_launch(spec: Spec, config: PodConfig) -> StockLaunch:
@@ -79,7 +99,7 @@ def vllm_command(config: PodConfig, settings: VllmSettings, args: Sequence[str])
         "kv-transfer-config.kv_role": _KV_ROLES[config.role],
         "kv-transfer-config.kv_load_failure_policy": "fail",  # the sidecar recomputes, and counts
         "kv-transfer-config.kv_connector_extra_config.kv_lease_duration": settings.lease_seconds,
-        "speculative-config.method": draft and draft.method,
+        "speculative-config.method": draft and _method(draft),
         "speculative-config.num_speculative_tokens": draft and draft.tokens,
         "speculative-config.model": settings.draft_folder,
     }
@@ -97,9 +117,16 @@ def vllm_command(config: PodConfig, settings: VllmSettings, args: Sequence[str])
     ]
 
 
+def _method(draft: SpeculativeSettings) -> str:
+    """vLLM tells an EAGLE-3 head by its name, which it cannot see in the folder that we link."""
+    is_third = draft.method == "eagle" and "eagle3" in (draft.model or "").lower()
+    return "eagle3" if is_third else draft.method
+
+
 def vllm_env(settings: VllmSettings) -> dict[str, str]:
     """What vLLM needs wherever it runs, besides its own address in ADDRESS_VARIABLES."""
     return {
+        **dict.fromkeys(_SWITCHED_OFF, "0"),
         "VLLM_NIXL_SIDE_CHANNEL_PORT": str(settings.ports.side_channel),
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
@@ -110,4 +137,4 @@ def vllm_env(settings: VllmSettings) -> dict[str, str]:
     }
 
 
-PODS = stock_pods(vllm_launch)
+PODS = stock_pods(vllm_launch, FIXED_VARIABLES)._replace(agreed_args=agreed_flags)

@@ -26,7 +26,67 @@ _INVALID_FOR_FASTDEPLOY = [
     ({"cache": {"blockSize": 32}}, "spec.cache.blockSize"),
     ({"router": {"minHandoffChars": 500}}, "spec.router.minHandoffChars"),
 ]
+VLLM = {"engine": "vllm", "image": "registry.example/vllm-openai:v0.36.0"}
+
+
+def with_adapters(*pairs, **fields):
+    adapters = [{"name": name, "path": path} for name, path in pairs]
+    return {"model": {"name": "org/model", "adapters": adapters} | fields}
+
+
+REFUSED_VLLM_ARGS = [
+    *("--port=1", "--hos", "--api_key=a", "--tensor_parallel_size", "--tensor-par=2", "-tp", "-t"),
+    *("-tp=2", "-qfp8", "-n2", "-pp", "-dp", "--data_parallel_size=2", "--headless", "--model"),
+    *("--kv-transfer-config={}", "--kv_transfer_config.kv_role=kv_both", "-sc.method=ngram"),
+    "--kv-transfer-config.kv_connector_extra_config.enforce_handshake_compat=false",
+    "--kv-transfer-config.kv_connector_extra_config.bidirectional_kv_xfer",
+    '--kv-transfer-config.kv_connector_extra_config={"backends":["UCX"]}',
+    "--kv-transfer.kv_connector_extra_config.backends+=UCX",  # this would replace our whole value
+    *("--speculative-config.method=ngram", "--no-enable-prompt-tokens", "--no_enable_lora"),
+    *("--config", "--calculate-kv-scales", "--lora-modules", "--disable-log-stats", "--"),
+    *("--trust-request-chat-template", "--enable-prompt-embeds", "--kv-cache-dtype=fp8"),
+]
+ACCEPTED_VLLM_ARGS = [
+    *("--tokenizer", "/models/t", "--tokenizer_mode=auto", "--model-impl", "vllm", "--seed", "-1"),
+    *("--config-format=hf", "--kv-cache-dtype-skip-layers", "0", "--max-lora-rank=64", "-O3"),
+    *("--no-trust-request-chat-template", "--trust-remote-code", "-ep", "-cc.mode=0"),
+    "--kv-transfer-config.kv_connector_extra_config.backends+=LIBFABRIC",
+    *("--kv_transfer_config.kv_buffer_device", "cpu", "--speculative-config.method=eagle3"),
+]
+_INVALID_FOR_VLLM = [
+    ({"image": None}, "spec.image"),
+    ({"prefill": {"gpus": 2}, "decode": {"gpus": 3}}, "spec.prefill.gpus"),
+    ({"prefill": {"gpus": 0}}, "spec.prefill.gpus"),
+    ({"transfer": {"backend": "zmq"}}, "spec.transfer.backend"),
+    ({"model": {"name": "org/model", "quantization": "wint8/wint4"}}, "spec.model.quantization"),
+    ({"cache": {"dtype": "block_wise_fp8"}}, "spec.cache.dtype"),
+    (
+        {"cache": {"dtype": "fp8"}, "prefill": {"gpus": 0}, "decode": {"gpus": 0}},
+        "spec.cache.dtype",
+    ),
+    ({"speculative": {"method": "eagle"}}, "spec.speculative.model"),
+    (with_adapters(("a", "org/a"), ("a", "org/b")), "spec.model.adapters"),
+    (with_adapters(("org/model", "org/a")), "spec.model.adapters"),
+    (with_adapters(("chat", "org/a"), servedName="chat"), "spec.model.adapters"),
+    (with_adapters(("a=b", "org/a")), "spec.model.adapters"),
+    (with_adapters(("a", "/models/a,b")), "spec.model.adapters"),
+    (with_adapters(("a", "org/a"), volume={"emptyDir": {}}), "spec.model.name"),
+    ({"prefill": {"args": ["--uds", "/tmp/s"]}}, "spec.prefill.args"),
+    *(({"decode": {"args": [word]}}, "spec.decode.args") for word in REFUSED_VLLM_ARGS),
+]
+_ONLY_FOR_VLLM = [
+    (with_adapters(("a", "org/a")), "spec.model.adapters"),
+    ({"cache": {"dtype": "fp8"}}, "spec.cache.dtype"),
+    ({"speculative": {"method": "eagle", "model": "org/head"}}, "spec.speculative.method"),
+]
 INVALID_SPECS = [
+    *((VLLM | spec, field) for spec, field in _INVALID_FOR_VLLM),
+    *((engine | spec, field) for engine in ({}, FASTDEPLOY) for spec, field in _ONLY_FOR_VLLM),
+    ({"decode": {"gpuResource": "memory"}}, "spec.decode.gpuResource"),
+    (
+        {"decode": {"gpuResource": "amd.com/gpu", "resources": {"limits": {"amd.com/gpu": 1}}}},
+        "spec.decode.resources",
+    ),
     *((FASTDEPLOY | spec, field) for spec, field in _INVALID_FOR_FASTDEPLOY),
     ({"model": {"name": "org/model", "quantization": "wint8"}}, "spec.model.quantization"),
     ({"transfer": {"backend": "rdma"}}, "spec.transfer.backend"),
@@ -48,7 +108,7 @@ INVALID_SPECS = [
     ({"decode": {"resources": {"limits": {"memory": "2GB"}}}}, "spec.decode.resources.limits"),
     ({"decode": {"resources": {"requests": {"cpu": 0.5}}}}, "spec.decode.resources.requests"),
     ({"decode": {"args": ["--threads", 2]}}, "spec.decode.args"),
-    ({"cache": {"dtype": "fp8"}}, "spec.cache.dtype"),
+    ({"cache": {"dtype": "int8"}}, "spec.cache.dtype"),
     ({"cache": {"blockSize": 0}}, "spec.cache.blockSize"),
     ({"cache": {"size": "512m"}}, "spec.cache.size"),
     ({"cache": {"size": -1}}, "spec.cache.size"),
