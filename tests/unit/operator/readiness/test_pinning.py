@@ -96,12 +96,13 @@ def test_a_pin_is_recorded_and_passes_to_later_sets_of_its_revision_alone():
     assert (given(rolled), rolled.target.commits) == (["", "", ""], None)
 
 
-def test_the_status_shows_both_commits_and_keeps_them_when_the_sets_are_deleted():
+def test_the_status_shows_all_commits_and_keeps_them_when_the_sets_are_deleted():
     spec = {"speculative": {"method": "mtp", "model": "org/draft"}}
-    both = Commits(model=OLD.model, draft=NEW.model)
+    both = Commits(model=OLD.model, draft=NEW.model, adapters={"sql": "c" * 40})
     target = intent(learnt={intent(**spec).target.revision: Pin(commits=both)}, **spec).target
     parent = {"metadata": {"name": "chat", "generation": 1}}
     status = build_status(parent=parent, target=target, sets=[], now="now").model_dump()
     assert (status["commit"], status["draftCommit"]) == (both.model, both.draft)
+    assert status["adapterCommits"] == both.adapters
     assert given(intent(status=status, **spec)) == [both.model_dump(), both.model_dump(), ""]
     assert given(intent(status=status, rollout={"restartedAt": "now"}, **spec)) == ["", "", ""]
