@@ -15,7 +15,7 @@ SUBMAKE = $(MAKE) --no-print-directory
 WORKERS ?= 4
 PARALLEL = --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
-.PHONY: help demo demo-mtp up down setup lint test test-host test-cluster test-slow test-slow-cluster test-vllm-pair test-engines test-gpu chaos bench crds constraints
+.PHONY: help demo demo-mtp demo-vllm up down setup lint test test-host test-cluster test-slow test-slow-cluster test-vllm-pair test-engines test-gpu chaos bench crds constraints
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -26,6 +26,9 @@ demo: ## Serve a real answer from a real cluster, then clean up
 
 demo-mtp: ## The same with MTP drafts, after fitting a head once
 	@$(PYTHON) hack/demo --mtp
+
+demo-vllm: ## The same with real vLLM pods, on CPU
+	@$(PYTHON) hack/demo --vllm
 
 up: ## Start the cluster with this checkout installed, or bring it up to date
 	@$(CLUSTER) install

@@ -1,25 +1,30 @@
-"""The one request that the demo makes."""
+"""What each demo applies, and the one request that it makes."""
 
 import json
+from dataclasses import dataclass
+from pathlib import Path
 
 from pdserve_dev import paths, weights
 
-QUICKSTART = paths.REPO / "examples/quickstart.yaml"
-WITH_MTP = paths.REPO / "examples/mtp-fp8.yaml"
 ROUTE = "/v1/chat/completions"
 
-_QUESTION = "In one sentence, what is the capital of France known for?"
 
-REQUEST = json.dumps(
-    {
-        "model": weights.MODEL,
-        "messages": [{"role": "user", "content": _QUESTION}],
-        "max_tokens": 96,
-        "temperature": 0,
-    }
-)
+@dataclass(frozen=True)
+class Demo:
+    manifest: Path
+    question: str = "In one sentence, what is the capital of France known for?"
+
+    @property
+    def request(self) -> str:
+        messages = [{"role": "user", "content": self.question}]
+        body = {"model": weights.MODEL, "messages": messages, "max_tokens": 96, "temperature": 0}
+        return json.dumps(body)
+
+    def print_answer(self, response: str) -> None:
+        answer = json.loads(response)["choices"][0]["message"]["content"]
+        print(f"\nQuestion: {self.question}\nAnswer:   {answer.strip()}\n", flush=True)
 
 
-def print_answer(response: str) -> None:
-    answer = json.loads(response)["choices"][0]["message"]["content"]
-    print(f"\nQuestion: {_QUESTION}\nAnswer:   {answer.strip()}\n", flush=True)
+QUICKSTART = Demo(paths.REPO / "examples/quickstart.yaml")
+WITH_MTP = Demo(paths.REPO / "examples/mtp-fp8.yaml")
+WITH_VLLM = Demo(paths.HACK / "vllm-demo.yaml", "What is the capital of France?")

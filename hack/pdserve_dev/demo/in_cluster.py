@@ -3,7 +3,6 @@
 import json
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from pdserve_dev import paths, release
@@ -20,17 +19,18 @@ _API = "/api/v1/namespaces/default"
 _START_SECONDS = 600
 
 _Object = dict[str, Any]
+_PodCounters = dict[str, Counters]
 
 
-def run(cluster: Cluster, manifest: Path) -> None:
+def run(cluster: Cluster, demo: chat.Demo) -> None:
     resource = f"pddeployment/{_NAME}"
     existed = cluster.kubectl("get", resource, "--ignore-not-found")
     try:
-        with step(f"Applying {manifest.relative_to(paths.REPO)}, and following its pods"):
-            cluster.kubectl("apply", f"--filename={manifest}")
+        with step(f"Applying {demo.manifest.relative_to(paths.REPO)}, and following its pods"):
+            cluster.kubectl("apply", f"--filename={demo.manifest}")
             _follow_start(cluster)
         print(f"\n{cluster.kubectl('get', resource)}", flush=True)
-        _ask(cluster)
+        _ask(cluster, demo)
     except ToolError:
         release.describe_pods(cluster, "--namespace=default")
         raise
@@ -67,15 +67,14 @@ def _follow_start(cluster: Cluster) -> None:
 
 
 def _describe_gates(pod: _Object) -> str:
-    conditions = _conditions(pod)
-    gates = [gate["conditionType"] for gate in pod["spec"].get("readinessGates", [])]
-    return "  ".join(
-        f"{kind}={conditions[kind]['status'] if kind in conditions else 'False'}"
-        for kind in (*gates, "Ready")
-    )
+    conditions, words = _conditions(pod), []
+    for gate in pod["spec"].get("readinessGates", []):
+        found = conditions.get(kind := gate["conditionType"])
+        words.append(f"{kind}={found['status']} ({found['reason']})" if found else f"{kind}=False")
+    return "  ".join([*words, f"Ready={conditions.get('Ready', {}).get('status', 'False')}"])
 
 
-def _ask(cluster: Cluster) -> None:
+def _ask(cluster: Cluster, demo: chat.Demo) -> None:
     say(f"POST {chat.ROUTE} to the Service {_NAME}")
     before = _counters(cluster)
     service = f"{_API}/services/{_NAME}:{_PORT}/proxy"
@@ -87,9 +86,31 @@ def _ask(cluster: Cluster) -> None:
 
     wait_for("the router to know every pod", router_knows_every_pod, seconds=60)
     url = service + chat.ROUTE
-    chat.print_answer(cluster.kubectl("create", f"--raw={url}", "--filename=-", stdin=chat.REQUEST))
+    response = cluster.kubectl("create", f"--raw={url}", "--filename=-", stdin=demo.request)
+    demo.print_answer(response)
+    _print_work(before, _counters_after(cluster, before, json.loads(response)["usage"]))
+
+
+def _counters_after(cluster: Cluster, before: _PodCounters, usage: _Object) -> _PodCounters:
+    """The counters once they hold the request. Those of a stock engine lag behind its answer."""
+    after: _PodCounters = {}
+
+    def rise(name: str) -> int:
+        now, then = (sum(getattr(c, name) for c in pods.values()) for pods in (after, before))
+        return int(now - then)
+
+    def counted() -> bool:
+        after.update(_counters(cluster))
+        generated = rise("generated_tokens") >= usage["completion_tokens"]
+        return generated and rise("prompt_tokens_computed") > 0
+
+    wait_for("the pods to count the request", counted, seconds=30, every=0.5)
+    return after
+
+
+def _print_work(before: _PodCounters, after: _PodCounters) -> None:
     pulled = False
-    for name, now in sorted(_counters(cluster).items(), key=lambda item: item[1].pulls_done):
+    for name, now in sorted(after.items(), key=lambda item: item[1].pulls_done):
         then = before.get(name, Counters())
         if now.leases_granted > then.leases_granted:
             computed = now.prompt_tokens_computed - then.prompt_tokens_computed
@@ -109,7 +130,7 @@ def _ask(cluster: Cluster) -> None:
         raise ToolError("the decode pod computed the prompt itself, instead of pulling its KV")
 
 
-def _counters(cluster: Cluster) -> dict[str, Counters]:
+def _counters(cluster: Cluster) -> _PodCounters:
     def read(name: str) -> Counters:
         status = cluster.kubectl("get", f"--raw={_API}/pods/{name}:{_PORT}/proxy/status")
         return PodStatus.model_validate_json(status).counters
