@@ -56,6 +56,8 @@ monitoring:
   # A ConfigMap for Grafana's sidecar.
   dashboard: false
   interval: 15s
+  # PDTransfersSlow fires when a GPU pod pulls large prompts' KV below this speed. 0: never.
+  slowTransferMBps: 1000
   # For all three, such as the label that your Prometheus selects by.
   labels: {}
 

@@ -24,6 +24,11 @@ app = typer.Typer(
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="YAML or JSON with a PDDeployment.")]
 Name = Annotated[str | None, typer.Option(help="Which PDDeployment, if FILE has several.")]
+Namespace = Annotated[
+    str | None, typer.Option("--namespace", "-n", help="By default the context's.")
+]
+Context = Annotated[str | None, typer.Option(help="Of the kubeconfig.")]
+Kubeconfig = Annotated[str | None, typer.Option(help="By default $KUBECONFIG.")]
 ChartDefaults = Annotated[
     str,
     typer.Option(
@@ -89,16 +94,14 @@ class Output(StrEnum):
 @app.command()
 def status(
     name: Annotated[str | None, typer.Argument(help="One PDDeployment, and not all.")] = None,
-    namespace: Annotated[
-        str | None, typer.Option("--namespace", "-n", help="By default the context's.")
-    ] = None,
+    namespace: Namespace = None,
     everywhere: Annotated[
         bool, typer.Option("--all-namespaces", "-A", help="Look in every namespace.")
     ] = False,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Print each change.")] = False,
     output: Annotated[Output, typer.Option("--output", "-o")] = Output.TEXT,
-    context: Annotated[str | None, typer.Option(help="Of the kubeconfig.")] = None,
-    kubeconfig: Annotated[str | None, typer.Option(help="By default $KUBECONFIG.")] = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
 ) -> None:
     """Show each pod, and for whatever is not ready, the cause and what to do."""
     from pdserve_cli.status import command
@@ -112,6 +115,34 @@ def status(
         run(cluster, where, name, as_json=output is Output.JSON)
     except ApiError as error:
         _fail(str(error))
+
+
+@app.command()
+def check(
+    name: Annotated[str, typer.Argument(help="A PDDeployment.")],
+    namespace: Namespace = None,
+    wait: Annotated[
+        int, typer.Option(min=0, metavar="SECONDS", help="First wait for it to match its spec.")
+    ] = 0,
+    timeout: Annotated[
+        int, typer.Option(min=1, max=3600, metavar="SECONDS", help="The longest for one answer.")
+    ] = 180,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Test a running deployment end to end, and say what that proved. It changes nothing."""
+    from pdserve_cli.check import command
+    from pdserve_cli.status.cluster import Cluster
+    from pdserve_operator.kube.client import ApiError
+
+    if not name:
+        _fail("NAME must be the name of a PDDeployment")
+    try:
+        cluster = Cluster(kubeconfig, context)
+        passed = command.run(cluster, namespace or cluster.namespace, name, wait, timeout)
+    except ApiError as error:
+        _fail(str(error))
+    raise typer.Exit(0 if passed else 1)
 
 
 @app.command()

@@ -1,10 +1,7 @@
 """Pods of the fastdeploy engine, with the stand-in in FastDeploy's place and no GPU behind them."""
 
-import json
 import secrets
 import shutil
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,7 +14,8 @@ from pdserve_operator.api.names import MODEL_ROLES, POD_ROLES, TRANSFER_GATE
 from pdserve_operator.fleet.sets import is_ready
 from pdserve_operator.objects import condition_of, name_of
 from pdserve_runtime.contract.fastdeploy import FASTDEPLOY_MODULE
-from tests.cluster.cluster import direct_session, wait_for
+from tests.cluster.cluster import DEADLINE_SECONDS, direct_session, wait_for
+from tests.cluster.test_check import Check
 from tests.cluster.workspace import SERVED_NAME, tiny_manifest, with_env
 from tests.support.fastdeploy_pods import STAND_IN
 from tests.support.pods import events
@@ -189,7 +187,7 @@ def test_rollouts_between_engines_and_weights_mix_nothing_and_lose_nothing(space
     assert set(answers) == {"builtin", f"tiny>tiny {PROMPT}", f"model>model {PROMPT}"}
 
 
-def test_the_check_command_passes_the_example_and_names_a_failure(space, stand_in, tmp_path):
+def test_the_check_command_passes_the_example_and_names_a_failure(space, stand_in):
     manifest = yaml.safe_load((REPO / "examples/fastdeploy-ernie.yaml").read_text())
     spec = manifest["spec"]
     manifest["metadata"]["name"], spec["image"] = space.name, IMAGE
@@ -197,20 +195,18 @@ def test_the_check_command_passes_the_example_and_names_a_failure(space, stand_i
     spec["speculative"]["model"] = "/models/other"
     for role in MODEL_ROLES:  # this node has no RDMA device, and the namespace allows no root
         spec[role] = spec[role] | stand_in.role(role) | {"resources": {}}
-    context = space.kubectl("config", "current-context").stdout.strip()
-
-    def check(*flags):
-        (file := tmp_path / "pd.json").write_text(json.dumps(manifest))
-        command = [sys.executable, REPO / "hack/check-fastdeploy", file, *flags]
-        return subprocess.run(command, capture_output=True, text=True, timeout=240)
-
-    where = (f"--namespace={space.namespace}", f"--context={context}")
-    assert "required: --context" in check(where[0]).stderr
-    result = check(*where)
-    assert result.returncode == 0 and "Passed" in result.stdout, result.stderr
-    assert not space.get("pddeployments", space.name)
-
+    wait = f"--wait={DEADLINE_SECONDS}"
     stand_in.on("decode", "fail-start")
-    manifest["metadata"]["name"] = "failing"
-    result = check(*where)
-    assert result.returncode == 1 and "Exited: " in result.stderr, result.stderr
+    space.apply(manifest)
+    failing = Check(space, wait)
+    assert failing.code == 1 and "Exited: " in failing.text
+
+    stand_in.off("decode", "fail-start")
+    space.wait_serving()
+    well = Check(space, wait)
+    assert (well.code, well.subjects("NOT PROVED")) == (0, {"speed"})
+    assert {"canary", "stream", "recall", "transfer"} <= well.subjects("proved")
+
+    stand_in.on("prefill", "damage-push")
+    damaged = Check(space)
+    assert damaged.code == 1 and damaged.subjects("FAILED") == {"recall"}

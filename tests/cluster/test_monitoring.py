@@ -48,6 +48,7 @@ def scrape_jobs(monitor):
                 keep(f"{_POD}_container_port_name", endpoint["port"]),
                 copy(["__meta_kubernetes_namespace"], "namespace"),
                 copy([f"{_POD}_name"], "pod"),
+                copy([f"{_POD}_container_port_name"], "endpoint"),
                 *(
                     copy(r["sourceLabels"], r["targetLabel"])
                     for r in endpoint.get("relabelings", [])
@@ -79,7 +80,7 @@ def test_every_query_has_data_and_a_failure_raises_its_alert(space, prometheus):
     dashboard = json.loads(of_kind(CHART, "ConfigMap")[0]["data"]["pdserve.json"])
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
     # Each alert loses its threshold, so that a healthy deployment shows that its series exist.
-    alerts = [re.split(r" (?:==|>) [\d.]+", r["expr"])[0] for r in RULES["groups"][0]["rules"]]
+    alerts = [re.split(r" (?:==|>|<) [\d.]+", r["expr"])[0] for r in RULES["groups"][0]["rules"]]
     scaler, scaled = yaml.safe_load_all((REPO / "examples/keda.yaml").read_text())
     keda = scaled["spec"]["triggers"][0]["metadata"]["query"].replace("default", space.namespace)
     for query in [*queries, *alerts, keda]:

@@ -2,6 +2,9 @@
 
 import pytest
 
+from pdserve_runtime.contract import CacheStatus, ModelSource, PodConfig
+from pdserve_runtime.pod.metrics import PodMetrics
+from pdserve_runtime.sidecar.state import SidecarState
 from tests.support.checkpoints import write_checkpoint
 from tests.support.pods import MODEL, ModelPod, Router, events
 from tests.support.waiting import wait_for
@@ -47,7 +50,11 @@ def test_pods_count_their_work_and_name_their_transport(pair, keep):
         "pdserve_kv_transfer_seconds_count": 2,
         "pdserve_kv_transfer_bytes_total": status.counters.bytes_pulled,
         "pdserve_kv_transfer_failures_total": 0,
+        "pdserve_kv_transfer_time_seconds_total": status.counters.pull_microseconds / 1e6,
     }
+    timed = found["pdserve_kv_transfer_seconds_sum"].value
+    assert 0 < status.counters.pull_microseconds == pytest.approx(timed * 1e6, abs=2)
+    assert found["pdserve_cache_info"].labels["device"] == "cpu"
     assert {name: found[name].value for name in expected} == expected
     assert prefill.metrics()["pdserve_leases_granted_total"].value == 2
 
@@ -61,6 +68,33 @@ def test_pods_count_their_work_and_name_their_transport(pair, keep):
     }
     # The router counts a request after it has answered it.
     wait_for(lambda: lines <= set(router.metrics_text().splitlines()), lines, timeout=30)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "fastdeploy"])
+def test_a_stock_pod_exports_the_transfers_it_counts_and_none_of_its_engines_names(engine):
+    model = ModelSource(name="/model", served_name=MODEL)
+    config = PodConfig(engine=engine, role="decode", revision="a", model=model, device="gpu")
+    state = SidecarState(config, engine)
+    cache = CacheStatus(
+        incarnation="a", fingerprint="b", dtype="auto", block_size=16, transport="nixl"
+    )
+    state.observed({}, cache)
+    state.counters.update(pulls_done=3, pulls_failed=1, bytes_pulled=900, engine_restarts=2)
+    state.counters.update(pull_microseconds=1500, leases_expired=4, generated_tokens=9)
+
+    families = PodMetrics(state, config).collect()
+    found = {sample.name: sample.value for family in families for sample in family.samples}
+    expected = {"pdserve_pod_ready": 1, "pdserve_cache_info": 1, "pdserve_engine_restarts_total": 2}
+    if engine == "vllm":
+        expected |= {
+            "pdserve_kv_transfers_total": 3,
+            "pdserve_kv_transfer_failures_total": 1,
+            "pdserve_kv_transfer_bytes_total": 900,
+            "pdserve_kv_transfer_time_seconds_total": 0.0015,
+            "pdserve_leases_granted_total": 0,
+            "pdserve_leases_expired_total": 4,
+        }
+    assert found == expected
 
 
 def test_gauges_show_the_work_in_hand(pair):

@@ -64,6 +64,19 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Decode pods of {{ $labels.namespace }}/{{ $labels.pd }} recompute prompts that they cannot pull"
+      # A small transfer's time is mostly latency. CPU pods and zmq have no faster path to lose.
+      - alert: PDTransfersSlow
+        expr: >-
+          sum by (namespace, pd, pod) (rate(pdserve_kv_transfer_bytes_total[15m]))
+          / sum by (namespace, pd, pod) (rate(pdserve_kv_transfer_time_seconds_total[15m]))
+          / 1e6 < SLOW_MEGABYTES
+          and sum by (namespace, pd, pod) (rate(pdserve_kv_transfer_bytes_total[15m]))
+          / sum by (namespace, pd, pod) (rate(pdserve_kv_transfers_total[15m])) > 32e6
+          and on (namespace, pd, pod) pdserve_cache_info{device="gpu", transport!="zmq"}
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.pod }} pulls KV at {{ $value | printf "%.0f" }} MB/s; it may have fallen back to TCP'
       - alert: PDCacheFull
         expr: >-
           min by (namespace, pd, role) (vllm:kv_cache_usage_perc{pd!=""}) > 0.95
@@ -73,18 +86,18 @@ groups:
           summary: "Every {{ $labels.role }} cache of {{ $labels.namespace }}/{{ $labels.pd }} is full"
       - alert: PDEngineRestarting
         expr: >-
-          sum by (namespace, pd, pod) (increase(pdserve_engine_restarts_total[30m])) > 2
+          sum by (namespace, pd, pod) (increase(pdserve_engine_restarts_total[1h])) > 2
         for: 1m
         labels: {severity: warning}
         annotations:
           summary: "The engine of {{ $labels.pod }} keeps dying"
       - alert: PDPodNotScraped
         expr: >-
-          max by (namespace, pd, role) (up{pd!=""}) == 0
+          max by (namespace, pd, role, endpoint) (up{pd!=""}) == 0
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "No {{ $labels.role }} pod of {{ $labels.pd }} answers; check networkPolicy.scrapers"
+          summary: "No {{ $labels.role }} pod of {{ $labels.pd }} answers on the port {{ $labels.endpoint }}; check networkPolicy.scrapers"
       - alert: PDOperatorAbsent
         expr: >-
           (max(pdserve_operator_leader) or vector(0)) == 0

@@ -11,7 +11,7 @@ panels:
   - title: Tokens per second
     unit: short
     queries:
-      generated: sum(rate(vllm:generation_tokens_total{PD}[R]))
+      generated: sum(rate(vllm:generation_tokens_total{PD,role="decode"}[R]))
       "prompt, at {{role}}": sum by (role) (rate(vllm:prompt_tokens_total{PD}[R]))
   - title: Time to first token, at the router
     unit: s
@@ -31,7 +31,7 @@ panels:
   - title: Cache use
     unit: percentunit
     queries:
-      "{{pod}}": vllm:kv_cache_usage_perc{PD}
+      "{{pod}}": max by (pod) (vllm:kv_cache_usage_perc{PD})
   - title: Prefix hits
     unit: percentunit
     queries:
@@ -48,15 +48,26 @@ panels:
     unit: Bps
     queries:
       "{{transport}}": sum by (transport) (rate(pdserve_kv_transfer_bytes_total{PD}[R]))
+  - title: Speed of a KV transfer
+    unit: Bps
+    queries:
+      "{{pod}}": >-
+        sum by (pod) (rate(pdserve_kv_transfer_bytes_total{PD}[R]))
+        / (sum by (pod) (rate(pdserve_kv_transfer_time_seconds_total{PD}[R])) > 0)
   - title: Time of a KV transfer
     unit: s
     queries:
-      p50: histogram_quantile(0.5, sum by (le) (rate(pdserve_kv_transfer_seconds_bucket{PD}[R])))
-      p99: histogram_quantile(0.99, sum by (le) (rate(pdserve_kv_transfer_seconds_bucket{PD}[R])))
+      p50: >-
+        histogram_quantile(0.5, sum by (le) (rate(pdserve_kv_transfer_seconds_bucket{PD}[R])))
+        or histogram_quantile(0.5, sum by (le) (rate(vllm:nixl_xfer_time_seconds_bucket{PD}[R])))
+      p99: >-
+        histogram_quantile(0.99, sum by (le) (rate(pdserve_kv_transfer_seconds_bucket{PD}[R])))
+        or histogram_quantile(0.99, sum by (le) (rate(vllm:nixl_xfer_time_seconds_bucket{PD}[R])))
   - title: Faults and recoveries
     unit: ops
     queries:
       failed transfers: sum(rate(pdserve_kv_transfer_failures_total{PD}[R]))
+      expired leases: sum(rate(pdserve_leases_expired_total{PD}[R]))
       prompts left to decode: sum(rate(pdserve_router_recomputes_total{PD}[R]))
       streams carried on: sum(rate(pdserve_router_resumes_total{PD}[R]))
       engine restarts: sum(rate(pdserve_engine_restarts_total{PD}[R]))

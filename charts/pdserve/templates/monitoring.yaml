@@ -55,7 +55,9 @@ kind: PrometheusRule
 metadata:
   name: {{ .Release.Name }}
   {{- include "pdserve.monitoringMetadata" . | nindent 2 }}
-{{- $alerts := .Files.Get "files/alerts.yaml" | fromYaml }}
+{{- /* `helm upgrade --reuse-values` leaves out a value that is newer than the release. */}}
+{{- $slow := dig "slowTransferMBps" 1000 .Values.monitoring | toString }}
+{{- $alerts := .Files.Get "files/alerts.yaml" | replace "SLOW_MEGABYTES" $slow | fromYaml }}
 {{- /* Other releases share the Prometheus: alert on this one's operator and namespace alone. */}}
 {{- with .Values.watchNamespace }}
 {{- $here := printf `label_replace(vector(1), "namespace", %q, "", "")` . }}

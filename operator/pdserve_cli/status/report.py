@@ -14,7 +14,7 @@ from pdserve_operator.api.names import (
 from pdserve_operator.fleet.diagnosis import Finding, pod_failure, waiting_for
 from pdserve_operator.fleet.sets import is_ready
 from pdserve_operator.objects import Object, condition_of, is_terminating, name_of
-from pdserve_runtime.contract import PodStatus
+from pdserve_runtime.contract import Counters, PodStatus
 
 
 class _Model(BaseModel):
@@ -41,6 +41,15 @@ class CacheReport(_Model):
     used_blocks: int | None
 
 
+class WorkReport(_Model):
+    """Totals since the pod's supervisor started."""
+
+    pulls_done: int
+    pulls_failed: int
+    pull_bytes_per_second: int | None
+    engine_restarts: int
+
+
 class PodReport(_Model):
     name: str
     role: str
@@ -49,6 +58,7 @@ class PodReport(_Model):
     stage: str
     gates: dict[str, GateReport]
     cache: CacheReport | None
+    work: WorkReport | None
     problem: Problem | None
     not_asked: str | None  # why there are no live figures
 
@@ -111,6 +121,7 @@ def pod_report(pod: Object, heard: PodStatus | str | None, download: str | None)
             if gate
         },
         cache=live and _cache(live),
+        work=live and _work(live.counters),
         problem=failure and _problem(failure, f"{name_of(pod)} -n {pod['metadata']['namespace']}"),
         not_asked=heard if isinstance(heard, str) else None,
     )
@@ -143,6 +154,21 @@ def _cache(live: PodStatus) -> CacheReport | None:
     return CacheReport(
         dtype=cache.dtype, transport=cache.transport, blocks=cache.blocks, used_blocks=used
     )
+
+
+def _work(counters: Counters) -> WorkReport:
+    return WorkReport(
+        pulls_done=counters.pulls_done,
+        pulls_failed=counters.pulls_failed,
+        pull_bytes_per_second=pull_speed(counters),
+        engine_restarts=counters.engine_restarts,
+    )
+
+
+def pull_speed(counters: Counters) -> int | None:
+    """Bytes per second while a pull runs. None if the pod has timed no pull."""
+    microseconds = counters.pull_microseconds
+    return counters.bytes_pulled * 10**6 // microseconds if microseconds else None
 
 
 def _problem(finding: Finding, pod: str) -> Problem:

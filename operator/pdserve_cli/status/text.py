@@ -2,18 +2,23 @@
 
 from collections.abc import Iterator
 
+from rich.filesize import decimal
+
 from pdserve_cli.status.report import DeploymentReport, PodReport, Report
 from pdserve_cli.tables import columns
 from pdserve_operator.api.names import CACHE_READY_GATE, TRANSFER_GATE
 
 _HEADER = ("POD", "ROLE", "REVISION", "READY", "CACHE-READY", "TRANSFER-VERIFIED")
-_HEADER_END = ("CACHE", "TRANSPORT", "STAGE")
+_HEADER_END = ("CACHE", "TRANSPORT", "SPEED", "STAGE")
 
 
 def as_text(report: Report) -> str:
-    shown = "\n\n".join("\n".join(_lines(deployment)) for deployment in report.items)
-    # Pods write these messages, so escape codes in them must not reach the terminal.
-    return "".join(c if c.isprintable() or c == "\n" else " " for c in shown)
+    return printable("\n\n".join("\n".join(_lines(deployment)) for deployment in report.items))
+
+
+def printable(text: str) -> str:
+    """Pods write some of the text, so escape codes in it must not reach the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
 
 
 def _lines(deployment: DeploymentReport) -> Iterator[str]:
@@ -25,6 +30,8 @@ def _lines(deployment: DeploymentReport) -> Iterator[str]:
     if pods := deployment.pods:
         yield ""
         yield columns([_HEADER + _HEADER_END, *(_row(pod, deployment.revision) for pod in pods)])
+    if recoveries := [line for pod in pods for line in _recoveries(pod)]:
+        yield from ("", *recoveries)
     problems = [(pod.name, pod.problem) for pod in pods if pod.problem]
     for name, problem in problems:
         yield f"\n{name}: {problem.reason}: {problem.message}\nWhat to do: {problem.advice}"
@@ -35,9 +42,18 @@ def _lines(deployment: DeploymentReport) -> Iterator[str]:
         yield f"\nSome pods have no live figures: {cause}"
 
 
+def _recoveries(pod: PodReport) -> Iterator[str]:
+    """Faults that no client saw, and that leave the pod Ready."""
+    if (work := pod.work) and work.pulls_failed:
+        pulls = work.pulls_done + work.pulls_failed
+        yield f"{pod.name}: {work.pulls_failed} of {pulls} transfers failed, and were recomputed"
+    if work and work.engine_restarts:
+        yield f"{pod.name}: restarts of its engine: {work.engine_restarts}"
+
+
 def _row(pod: PodReport, current: str | None) -> tuple[str, ...]:
     gates = [pod.gates.get(name) for name in (CACHE_READY_GATE, TRANSFER_GATE)]
-    cache = pod.cache
+    cache, speed = pod.cache, pod.work and pod.work.pull_bytes_per_second
     return (
         pod.name,
         pod.role,
@@ -46,5 +62,6 @@ def _row(pod: PodReport, current: str | None) -> tuple[str, ...]:
         *(f"{gate.open} ({gate.reason})" if gate else "-" for gate in gates),
         f"{cache.used_blocks}/{cache.blocks} blocks" if cache and cache.blocks else "-",
         cache.transport if cache else "-",
+        f"{decimal(speed)}/s" if speed else "-",
         pod.stage,
     )

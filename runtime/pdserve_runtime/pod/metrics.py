@@ -6,6 +6,7 @@ from functools import partial
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from pdserve_runtime.contract import IN_TURN, PodConfig
 from pdserve_runtime.pod.state import PodState
 
 _Kind = type[CounterMetricFamily | GaugeMetricFamily]
@@ -19,6 +20,8 @@ _ENGINE_COUNTERS = {
     "vllm:num_preemptions": ("preemptions", "Sequences that gave up their blocks."),
     "vllm:spec_decode_num_draft_tokens": ("drafts_proposed", "Draft tokens checked."),
     "vllm:spec_decode_num_accepted_tokens": ("drafts_accepted", "Draft tokens accepted."),
+}
+_LEASE_COUNTERS = {
     "pdserve_leases_granted": ("leases_granted", "Prompts offered to a decode pod."),
     "pdserve_leases_expired": ("leases_expired", "Leases that nobody pulled or gave up."),
 }
@@ -30,8 +33,8 @@ _TRANSFER_COUNTERS = {
 
 
 class PodMetrics:
-    def __init__(self, state: PodState, model: str) -> None:
-        self._state, self._model = state, model
+    def __init__(self, state: PodState, config: PodConfig) -> None:
+        self._state, self._model, self._device = state, config.model.served_name, config.device
 
     def collect(self) -> Iterator[Metric]:
         state, status = self._state, self._state.status()
@@ -41,7 +44,11 @@ class PodMetrics:
         if (cache := status.cache) is None:
             return
         facts = {"engine": status.engine, "dtype": cache.dtype, "transport": cache.transport}
+        facts["device"] = self._device
         yield gauge("pdserve_cache_info", "Present while the cache is ready.", 1, **facts)
+        if status.abilities.dispatch == IN_TURN:  # only then are there leases and pulls
+            yield from self._counters(_LEASE_COUNTERS)
+            yield from self._transfers(cache.transport)
         if cache.blocks is None or cache.free_blocks is None:
             return  # a stock engine tells its supervisor no more, and has metrics of its own
         used = 1 - cache.free_blocks / cache.blocks
@@ -50,7 +57,13 @@ class PodMetrics:
         waiting = "Sequences queued, or being pulled."
         yield gauge("vllm:num_requests_waiting", waiting, state.waiting)
         yield from self._counters(_ENGINE_COUNTERS)
-        yield from self._counters(_TRANSFER_COUNTERS, transport=cache.transport)
+
+    def _transfers(self, transport: str) -> Iterator[Metric]:
+        yield from self._counters(_TRANSFER_COUNTERS, transport=transport)
+        # A histogram has the name pdserve_kv_transfer_seconds, and no counter may share it.
+        name, meaning = "pdserve_kv_transfer_time_seconds", "The time that those bytes took."
+        seconds = self._state.counters["pull_microseconds"] / 1e6
+        yield self._metric(CounterMetricFamily, name, meaning, seconds, transport=transport)
 
     def _counters(self, table: dict[str, tuple[str, str]], **labels: str) -> Iterator[Metric]:
         counts = self._state.counters

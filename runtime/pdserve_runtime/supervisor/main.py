@@ -39,7 +39,7 @@ async def supervise() -> None:
     config = read_config(PodConfig)
     registry = new_registry()
     engine = engine_of(config, registry)
-    metrics = metrics_route(registry, PodMetrics(engine.state, config.model.served_name))
+    metrics = metrics_route(registry, PodMetrics(engine.state, config))
     routes = [*probe_routes(engine.state), metrics, *engine.routes()]
     guard = partial(require_pod_key, PodKey(config.pod_key_file))
     drain_on_sigterm(engine.state, config.drain_timeout_seconds)

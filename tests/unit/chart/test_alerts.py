@@ -24,8 +24,27 @@ SERIES = {
     "PDTransfersFailing": ("pdserve_kv_transfer_failures_total", "", 0, 1),
     "PDCacheFull": ("vllm:kv_cache_usage_perc", "", 0.9, 0.99),
     "PDEngineRestarting": ("pdserve_engine_restarts_total", "", 0.03, 1),
-    "PDPodNotScraped": ("up", "", 1, 0),
+    "PDPodNotScraped": ("up", 'endpoint="metrics"', 1, 0),
 }
+# For each pod: its device and transport, and the bytes and seconds of its one pull in a minute.
+PULLS = {
+    "fast": ("gpu", "nixl", 200e6, 0.02),
+    "slow": ("gpu", "nixl", 200e6, 0.4),
+    "small": ("gpu", "nixl", 1e6, 0.4),
+    "idle": ("gpu", "nixl", 0, 0),
+    "on-cpu": ("cpu", "nixl", 200e6, 0.4),
+    "on-zmq": ("gpu", "zmq", 200e6, 0.4),
+}
+
+
+def transfer_series():
+    for namespace in ("ours", "theirs"):
+        for pod, (device, transport, size, seconds) in PULLS.items():
+            labels = f'namespace="{namespace}",pd="PDTransfersSlow",pod="{pod}"'
+            yield "pdserve_cache_info", f'{labels},device="{device}",transport="{transport}"', 1
+            yield "pdserve_kv_transfers_total", labels, int(size > 0)
+            yield "pdserve_kv_transfer_bytes_total", labels, size
+            yield "pdserve_kv_transfer_time_seconds_total", labels, seconds
 
 
 def samples(start):
@@ -37,8 +56,10 @@ def samples(start):
         for alert, (name, labels, well, trouble) in [
             *SERIES.items(),
             (None, ("pdserve_router_requests_total", 'code="200"', 100, None)),
+            (None, ("up", 'endpoint="admin"', 1, None)),
         ]
     ]
+    series += transfer_series()
     for minute in range(MINUTES):
         at = (start + 60 * minute) * 1000
         for name, labels, value in series:
@@ -70,9 +91,25 @@ def test_each_alert_holds_for_its_own_trouble_in_the_watched_namespaces(watched,
 
     absent = conditions.pop("PDOperatorAbsent")
     assert [bool(query(absent, minute)) for minute in (5, 15, 25)] == [False, bool(watched), True]
-    assert conditions.keys() == SERIES.keys()
+    assert conditions.keys() == {*SERIES, "PDTransfersSlow"}
     namespaces = [watched] if watched else ["ours", "theirs"]
     for alert, condition in conditions.items():
         found = [series["metric"] for series in query(condition, MINUTES - 1)]
         expected = {(namespace, alert) for namespace in namespaces}
         assert {(labels["namespace"], labels["pd"]) for labels in found} == expected
+
+
+@pytest.mark.parametrize(
+    ("values", "pods"),
+    [
+        ({}, {"slow"}),
+        ({"slowTransferMBps": None}, {"slow"}),  # as after `helm upgrade --reuse-values`
+        ({"slowTransferMBps": 20_000}, {"slow", "fast"}),
+        ({"slowTransferMBps": 0}, set()),
+    ],
+)
+def test_only_large_transfers_between_gpus_can_be_too_slow(values, pods, query):
+    chart = chart_objects(monitoring={"alerts": True} | values)
+    (group,) = of_kind(chart, "PrometheusRule")[0]["spec"]["groups"]
+    (rule,) = (rule for rule in group["rules"] if rule["alert"] == "PDTransfersSlow")
+    assert {series["metric"]["pod"] for series in query(rule["expr"], MINUTES - 1)} == pods

@@ -9,7 +9,14 @@ from pathlib import Path
 import pytest
 
 from pdserve_cli.status.cluster import Cluster
-from pdserve_cli.status.report import CacheReport, GateReport, PodReport, Report, deployment_report
+from pdserve_cli.status.report import (
+    CacheReport,
+    GateReport,
+    PodReport,
+    Report,
+    WorkReport,
+    deployment_report,
+)
 from pdserve_cli.status.text import as_text
 from pdserve_operator.api.names import CACHE_READY_GATE
 from tests.support.pods import HOST, free_port
@@ -68,7 +75,9 @@ def test_the_plugin_takes_operator_for_a_name(tmp_path):
 def pod(role, **changes):
     fields = {"name": role, "role": role, "revision": "new", "ready": True, "stage": "serving"}
     return PodReport(
-        **fields | {"gates": {}, "cache": None, "problem": None, "not_asked": None} | changes
+        **fields
+        | {"gates": {}, "cache": None, "work": None, "problem": None, "not_asked": None}
+        | changes
     )
 
 
@@ -88,8 +97,20 @@ def test_a_row_shows_gates_cache_and_an_old_revision():
         "\n"
     )
     assert lines[0] == "a/chat: Ready, Serving" and len(lines) == 6
-    expected = "decode decode was (old) True True (CacheReady) - 2/9 blocks zmq serving"
+    expected = "decode decode was (old) True True (CacheReady) - 2/9 blocks zmq - serving"
     assert " ".join(lines[4].split()) == expected
+
+
+def test_the_speed_and_the_faults_that_no_client_saw_are_shown():
+    work = WorkReport(
+        pulls_done=7, pulls_failed=2, pull_bytes_per_second=11_500_000_000, engine_restarts=1
+    )
+    lines = shown(pod("decode", work=work), pod("router")).split("\n")
+    assert lines[3].index("SPEED") == lines[4].index("11.5 GB/s")
+    assert lines[7:] == [
+        "decode: 2 of 9 transfers failed, and were recomputed",
+        "decode: restarts of its engine: 1",
+    ]
 
 
 def test_a_status_that_the_operator_has_left_behind_is_not_believed():

@@ -87,6 +87,8 @@ class Engine:
                     log.warning("%s; computing the prompt here", event.error, extra=trace)
                 if event.error is None:
                     self._pull_seconds.append(event.seconds)
+                if event.error is None and not sequence.abandoned:  # as its bytes are counted
+                    self._counted["pull_microseconds"] += round(event.seconds * 1e6)
                 self._scheduler.pull_ended(event.id, complete=event.error is None)
 
     def _on_result(self, result: Result) -> None:

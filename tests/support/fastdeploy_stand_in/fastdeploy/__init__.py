@@ -14,6 +14,7 @@ A file in the folder $STAND_IN_SWITCHES turns on the behaviour of that name:
     rename         change the process title, as gunicorn does
     hold-prefill   do not push
     fail-prefill   report an error instead of pushing
+    damage-push    push the prompt without its digits, and report no error
     refuse-push    turn a push away, as a decode pod with no free blocks does
     reschedule     end an answer early, with the finish reason pd_reschedule
     lose-answer    answer 200 with no body, as the original does after an error in a whole answer

@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import re
 import socket
 import sys
 from contextlib import suppress
@@ -92,6 +93,8 @@ class Api(BaseHTTPRequestHandler):
         assert info["prefill_connector_port"] == str(args.pd_comm_port) and info["prefill_ip"]
         prompt = _prompt(body)
         push = {"id": body["request_id"], "info": info, "prompt": prompt, "by": _weights(args)}
+        if is_on("damage-push"):
+            push["prompt"] = re.sub(r"\d", "?", prompt)
         push["cached"] = len(prompt.split()) if prompt in _PREFIX_CACHE else 0
         if args.enable_prefix_caching:
             _PREFIX_CACHE.add(prompt)
