@@ -159,7 +159,7 @@ def local(
     with _problems_of(file):
         deployment = load_deployment(file, name)
         children(deployment, _parse_defaults("{}"))  # raises for a spec that the operator refuses
-    if missing := missing_for_engine(gpu=deployment.spec.decode.device == "gpu"):
+    if missing := missing_for_engine(deployment.spec):
         _fail(f"`pdserve local` needs {missing}")
 
     from pdserve_cli.local import run

@@ -8,12 +8,15 @@ import sys
 
 import pytest
 
+from pdserve_operator.render import pod_config
 from pdserve_runtime.contract import COMMITS_ENV, CONFIG_ENV, FETCH_COMMAND, Commits, StockSettings
 from pdserve_runtime.sidecar.fetch import fetched_commits
 from tests.support.checkpoints import write_checkpoint
 from tests.support.fastdeploy_pods import fastdeploy_config
 from tests.support.hub_stand_in import Hub
 from tests.support.pods import HOST, ModelPod
+from tests.unit.operator.api.invalid_specs import VLLM
+from tests.unit.operator.builders import deployment
 
 NAME = "org/tiny"
 DRAFT = {"method": "mtp", "model": NAME}
@@ -121,3 +124,29 @@ def test_a_stock_engines_init_container_resolves_once_or_is_told(hub, newer, tmp
     hub.after_lookup = lambda: hub.push(newer)
     assert fetch("") == first == fetch(first.model_dump_json())
     assert hub.lookups == ["main"]
+
+
+def test_adapters_and_an_eagle_head_are_fetched_whole_and_pinned(hub, newer, tiny_model, tmp_path):
+    for name in ("adapter_config.json", "tokenizer.model", "modeling.py", "adapter_model.bin"):
+        hub.files[name] = b"{}"
+    folders = {"model": f"{tmp_path}/adapter", "local": str(tiny_model)}
+    settings = StockSettings(
+        model_folder=str(tiny_model), draft_folder=f"{tmp_path}/draft", adapter_folders=folders
+    )
+    model = {"name": str(tiny_model), "adapters": [{"name": "model", "path": NAME}]}
+    model["adapters"].append({"name": "local", "path": str(tiny_model)})
+    resource = deployment(**VLLM, model=model, speculative={"method": "eagle", "model": NAME})
+    own = {"engine_settings": settings.model_dump()}
+    config = pod_config(resource, "decode").model_copy(update=own)
+
+    def fetch(given):
+        env = os.environ | hub.client_env(tmp_path / "hub")
+        env |= {CONFIG_ENV: config.model_dump_json(), COMMITS_ENV: given}
+        subprocess.run([sys.executable, *FETCH_COMMAND[1:]], env=env, check=True, timeout=120)
+        return fetched_commits(config, settings)
+
+    first = Commits(draft=hub.branches["main"], adapters={"model": hub.branches["main"]})
+    assert fetch("") == first
+    assert {file.name for file in (tmp_path / "adapter").iterdir()} == set(hub.files)
+    hub.push(newer)
+    assert fetch(first.model_dump_json()) == first != fetch("")

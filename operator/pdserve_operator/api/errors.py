@@ -36,7 +36,7 @@ def _wrong(found: ErrorDetails) -> str:
     message += f" (got {given!r})"
     if found["type"] == "literal_error":
         choices = re.findall(r"'([^']*)'", found["ctx"]["expected"])
-        # A part of one choice, such as fp8 for block_wise_fp8, counts as a near miss too.
+        # A part of one choice, such as wise for block_wise_fp8, counts as a near miss too.
         within = [choice for choice in choices if str(given).lower() in choice]
         if meant := nearest(given, choices) or (len(within) == 1 and within[0]):
             message += f"; did you mean {meant}?"

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import TypeVar
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import aiohttp
 from pydantic import BaseModel, ValidationError
@@ -11,7 +12,15 @@ from yarl import URL
 from pdserve_operator.api.names import POD_KEYS_SECRET
 from pdserve_operator.objects import Object
 from pdserve_operator.readiness.gate import Unreachable
-from pdserve_runtime.contract import MAX_STATUS_WAIT_SECONDS, PodStatus
+from pdserve_runtime.contract import (
+    CANARY_OFFER_ROUTE,
+    CANARY_PULL_ROUTE,
+    CANARY_SECONDS,
+    MAX_STATUS_WAIT_SECONDS,
+    CanaryOffer,
+    CanaryResult,
+    PodStatus,
+)
 
 _ANSWER_SECONDS = 5
 _MAX_BYTES = 256 * 1024
@@ -59,6 +68,26 @@ async def call(
         return Unreachable(f"no connection on port {url.port}")
     except ValidationError:
         return Unreachable("its answer is not a pdserve status")
+
+
+class MovedCanary(NamedTuple):
+    offer: CanaryOffer
+    result: CanaryResult
+
+
+async def move_canary(
+    session: aiohttp.ClientSession, prefill: URL, decode: URL, pod_key: str
+) -> MovedCanary | str:
+    """Both pods' answers, or why one of them gave none."""
+    ask = partial(call, session, pod_key=pod_key, takes=CANARY_SECONDS)
+    offer = await ask(prefill.with_path(CANARY_OFFER_ROUTE), CanaryOffer, post="")
+    if isinstance(offer, Unreachable):
+        return f"the operator cannot ask for the offer: {offer.cause}"
+    url = decode.with_path(CANARY_PULL_ROUTE)
+    result = await ask(url, CanaryResult, post=offer.model_dump_json())
+    if isinstance(result, Unreachable):
+        return f"the operator cannot ask for the pull: {result.cause}"
+    return MovedCanary(offer, result)
 
 
 async def reports(

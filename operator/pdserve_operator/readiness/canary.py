@@ -3,15 +3,13 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 
 import aiohttp
 
 from pdserve_operator.api.names import NOT_CHECKED, TRANSFER_FAILED
 from pdserve_operator.fleet.diagnosis import Finding
 from pdserve_operator.kube.client import ApiError
-from pdserve_operator.readiness.calls import call, url_of
-from pdserve_operator.readiness.gate import Unreachable
+from pdserve_operator.readiness.calls import move_canary, url_of
 from pdserve_operator.readiness.transfer_gate import (
     CacheId,
     FollowedPod,
@@ -20,8 +18,7 @@ from pdserve_operator.readiness.transfer_gate import (
     mismatch,
     pair_of,
 )
-from pdserve_runtime import contract
-from pdserve_runtime.contract import CanaryOffer, CanaryResult
+from pdserve_runtime.contract import HTTP_PORT, CanaryResult
 
 _RETRY_SECONDS = 3
 _SHOWN_LENGTH = 500
@@ -91,15 +88,11 @@ class Canaries:
             key = await self._pod_key()
         except ApiError as error:
             return f"the operator cannot read the pod key: {error}"
-        ask = partial(call, self._session, pod_key=key, takes=contract.CANARY_SECONDS)
-        url = url_of(prefill.pod, contract.HTTP_PORT, contract.CANARY_OFFER_ROUTE)
-        offer = await ask(url, CanaryOffer, post="")
-        if isinstance(offer, Unreachable):
-            return f"the operator cannot ask for the offer: {offer.cause}"
-        url = url_of(decode.pod, contract.HTTP_PORT, contract.CANARY_PULL_ROUTE)
-        result = await ask(url, CanaryResult, post=offer.model_dump_json())
-        if isinstance(result, Unreachable):
-            return f"the operator cannot ask for the pull: {result.cause}"
+        source, sink = (url_of(one.pod, HTTP_PORT, "/") for one in (prefill, decode))
+        moved = await move_canary(self._session, source, sink, key)
+        if isinstance(moved, str):
+            return moved
+        offer, result = moved
         if (offer.incarnation, result.incarnation) != (prefill.cache_id[1], decode.cache_id[1]):
             return "one of them restarted meanwhile"
         return result

@@ -71,3 +71,14 @@ def test_local_says_what_is_missing_before_it_starts_anything(machine, missing):
     result = run_on(machine, "local", QUICKSTART)
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr.startswith(f"`pdserve local` needs {missing}")
+
+
+@pytest.mark.parametrize(
+    ("example", "missing"),
+    [("vllm-mtp", "the command `vllm` on PATH"), ("fastdeploy-ernie", "another spec.engine")],
+)
+def test_local_says_what_a_stock_engine_lacks(example, missing):
+    machine = f"{NO_PADDLE}; os.environ['PATH'] = '/nowhere'"
+    result = run_on(machine, "local", REPO / f"examples/{example}.yaml")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.startswith(f"`pdserve local` needs {missing}")

@@ -8,6 +8,24 @@ from pdserve_operator.objects import Object
 from pdserve_runtime.contract import PodConfig
 
 
+class LocalPlace(NamedTuple):
+    """What `pdserve local` gives one pod's processes in place of a pod."""
+
+    address: str
+    shared_folder: str  # the same for every pod
+    own_folder: str
+    cores: int
+    free_port: Callable[[], int]
+
+
+class LocalEngine(NamedTuple):
+    """How a stock engine runs with no container."""
+
+    programs: tuple[str, ...]  # these must be on PATH
+    # The sidecar's config, the words before the role's `args`, and the engine's variables.
+    launch: Callable[[Spec, PodConfig, LocalPlace], tuple[PodConfig, list[str], dict[str, str]]]
+
+
 class EnginePods(NamedTuple):
     # The spec of a pod whose one container runs the model, with a supervisor on the HTTP port.
     pod: Callable[[Spec, PodConfig, Defaults], Object]
@@ -18,3 +36,4 @@ class EnginePods(NamedTuple):
     protect: Callable[[Object, Object, str], None] = lambda ours, merged, path: None
     # Of a role's `args`, the values on which all pods of a revision must agree, by flag.
     agreed_args: Callable[[Sequence[str]], dict[str, str]] = lambda args: {}
+    local: LocalEngine | None = None

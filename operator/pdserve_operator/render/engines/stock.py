@@ -63,9 +63,9 @@ def stock_pods(launcher: _Launcher, fixed: Mapping[str, str] | None = None) -> E
     return EnginePods(partial(_pod, launcher), lambda _, defaults: defaults.router_image, protect)
 
 
-def weights_folder(source: str, link: str) -> str:
+def weights_folder(source: str, link: str, scratch: str = SCRATCH) -> str:
     """Where the engine finds weights. The fetch container links a Hub download there."""
-    return f"{SCRATCH}/weights/{link}" if is_hub_id(source) else source
+    return f"{scratch}/weights/{link}" if is_hub_id(source) else source
 
 
 def with_console_file(command: Sequence[str], file: str) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pdserve_operator.api import Spec
 from pdserve_operator.render.base_pod import SCRATCH
+from pdserve_operator.render.engines.base import LocalEngine, LocalPlace
 from pdserve_operator.render.engines.stock import (
     COMPILE_CACHE,
     StockLaunch,
@@ -12,7 +13,9 @@ from pdserve_operator.render.engines.stock import (
     with_console_file,
 )
 from pdserve_runtime.contract import CacheSettings, PodConfig, SpeculativeSettings
-from pdserve_runtime.contract.vllm import VllmSettings, agreed_flags
+from pdserve_runtime.contract.vllm import VllmPorts, VllmSettings, agreed_flags
+
+_Launch = tuple[PodConfig, list[str], dict[str, str]]
 
 _SHUTDOWN_SECONDS = 5  # SIGTERM comes after the drain; with 0, a stream would fall silent
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
@@ -50,30 +53,46 @@ FIXED_VARIABLES = _SWITCHED_OFF | {
 
 
 def vllm_launch(spec: Spec, config: PodConfig) -> StockLaunch:
-    head = spec.speculative and spec.speculative.model
-    settings = VllmSettings(
-        ranks=max(spec.role(config.role).gpus, 1),
-        quantization=spec.model.quantization,
-        model_folder=weights_folder(spec.model.name, "model"),
-        draft_folder=weights_folder(head, "draft") if head else None,
-        adapter_folders={
-            name: weights_folder(source, f"adapter-{index}")
-            for index, (name, source) in enumerate(config.model.adapters.items())
-        },
-        console_file=f"{SCRATCH}/console.log",
-    )
-    config = config.model_copy(update={"engine_settings": settings.model_dump()})
-    command = vllm_command(config, settings, spec.role(config.role).args)
-    env = vllm_env(settings) | _CACHE_VARIABLES | (CPU_VARIABLES if config.device == "cpu" else {})
+    config, command, env = _launch(spec, config, SCRATCH, SCRATCH, ports := VllmPorts())
     return StockLaunch(
         config,
-        with_console_file(command, settings.console_file),
-        env,
-        settings.ports.metrics,
+        command,
+        env | _CACHE_VARIABLES,
+        ports.metrics,
         address_variables=ADDRESS_VARIABLES,
         python="python3",
         compiles=True,
     )
+
+
+def _launch_locally(spec: Spec, config: PodConfig, place: LocalPlace) -> _Launch:
+    ports = VllmPorts(**{name: place.free_port() for name in VllmPorts.model_fields})
+    # The weights are linked in the shared folder, since the handshake compares their path.
+    config, command, env = _launch(spec, config, place.shared_folder, place.own_folder, ports)
+    env |= dict.fromkeys(ADDRESS_VARIABLES, place.address)
+    if config.device == "cpu":  # or each engine would bind a thread to every core
+        env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(place.cores)}
+    return config, command, env
+
+
+def _launch(spec: Spec, config: PodConfig, links: str, own: str, ports: VllmPorts) -> _Launch:
+    head = spec.speculative and spec.speculative.model
+    settings = VllmSettings(
+        ranks=max(spec.role(config.role).gpus, 1),
+        quantization=spec.model.quantization,
+        model_folder=weights_folder(spec.model.name, "model", links),
+        draft_folder=weights_folder(head, "draft", links) if head else None,
+        adapter_folders={
+            name: weights_folder(source, f"adapter-{index}", links)
+            for index, (name, source) in enumerate(config.model.adapters.items())
+        },
+        console_file=f"{own}/console.log",
+        ports=ports,
+    )
+    config = config.model_copy(update={"engine_settings": settings.model_dump()})
+    command = vllm_command(config, settings, spec.role(config.role).args)
+    env = vllm_env(settings) | (CPU_VARIABLES if config.device == "cpu" else {})
+    return config, with_console_file(command, settings.console_file), env
 
 
 def vllm_command(config: PodConfig, settings: VllmSettings, args: Sequence[str]) -> list[str]:
@@ -137,4 +156,6 @@ def vllm_env(settings: VllmSettings) -> dict[str, str]:
     }
 
 
-PODS = stock_pods(vllm_launch, FIXED_VARIABLES)._replace(agreed_args=agreed_flags)
+PODS = stock_pods(vllm_launch, FIXED_VARIABLES)._replace(
+    agreed_args=agreed_flags, local=LocalEngine(("vllm", "bash", "tee"), _launch_locally)
+)

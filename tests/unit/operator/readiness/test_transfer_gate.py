@@ -79,3 +79,15 @@ def test_a_mismatch_names_both_pods_and_the_field():
     decode = member("decode", "d", fingerprint="2", identity={"weights": "b", "same": "x"})
     expected = "prefill pod p and decode pod d differ in weights (a against b)"
     assert mismatch(prefill, decode) == ("FingerprintMismatch", expected)
+
+
+def test_a_canary_that_proves_nothing_opens_the_gate_with_why_until_one_proves_it():
+    prefill, decode, other = member("prefill"), member("decode"), member("decode", "other")
+    outcomes = {pair_of(prefill, decode): Finding("NotChecked", "every answer is the same")}
+    opened = gate(prefill, decode, outcomes=outcomes)
+    assert opened[:2] == (True, "NotChecked") and "every answer is the same" in opened.message
+    written(prefill, opened)
+    assert gate(prefill, decode) == opened, "an operator that has restarted knows no outcome"
+    assert not gate(FollowedPod(prefill.pod, report("two")), decode).ready
+    outcomes[pair_of(prefill, other)] = None
+    assert gate(prefill, decode, other, outcomes=outcomes)[:2] == (True, "Verified")

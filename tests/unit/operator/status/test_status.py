@@ -2,14 +2,14 @@ from datetime import UTC, datetime
 
 import pytest
 
-from pdserve_operator.api.names import POD_ROLES
+from pdserve_operator.api.names import POD_ROLES, TRANSFER_GATE, WHY
 from pdserve_operator.fleet.diagnosis import Finding, pod_failure
 from pdserve_operator.fleet.sets import PodSet, is_recovering, pod_sets
 from pdserve_operator.objects import slim
 from pdserve_operator.rollout.intent import Target
 from pdserve_operator.status.conditions import build_status
 from pdserve_runtime.contract import Commits
-from tests.unit.operator.builders import pod, pod_set
+from tests.unit.operator.builders import pod, pod_set, pod_template
 
 PARENT = {"metadata": {"name": "chat", "namespace": "team", "generation": 3}}
 
@@ -213,3 +213,29 @@ def test_keys_that_are_not_in_force_are_said_to_be_so():
     old = [pod_set("router", [pod(ready=True)], name="old")]
     assert "still admit" in degraded(router=failing, old=old)
     assert "still admit" not in degraded(router=failing)
+
+
+def test_the_status_says_why_a_canary_proved_nothing():
+    message = f"incarnation a in container b{WHY}every answer is the same"
+    gate = {"type": TRANSFER_GATE, "status": "True", "reason": "NotChecked", "message": message}
+    status = status_of(decode=[pod(ready=True, conditions=[gate])])
+    (found,) = (one for one in status.conditions if one.type == "TransferVerified")
+    assert (found.status, found.reason) == ("Unknown", "NotChecked")
+    assert found.message.endswith("proved nothing: every answer is the same")
+
+
+@pytest.mark.parametrize(
+    ("lacking", "reason"),
+    [
+        ("amd.com/gpu.", "InsufficientGPU"),
+        ("amd.com/gpu, 1 Insufficient cpu.", "InsufficientGPU"),
+        ("amd.com/gpu.shared.", "Unschedulable"),
+        ("rdma/hca.", "Unschedulable"),
+    ],
+)
+def test_the_gpu_resource_is_asked_for_and_its_lack_is_named(lacking, reason):
+    template = pod_template(decode={"gpuResource": "amd.com/gpu"})
+    assert template["spec"]["containers"][0]["resources"]["limits"] == {"amd.com/gpu": "1"}
+    pending = unschedulable(f"1 Insufficient {lacking}")
+    pending["metadata"]["annotations"] = template["metadata"]["annotations"]
+    assert status_of(decode=[pending]).reason == reason
