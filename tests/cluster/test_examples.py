@@ -9,6 +9,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from pdserve_cli.manifest import load_deployment
+from pdserve_operator import render
+from pdserve_operator.api import Defaults
+from pdserve_operator.api.names import MODEL_ROLES
 from pdserve_operator.objects import name_of
 from tests.cluster.cluster import wait_for
 from tests.cluster.workspace import Workspace, with_env
@@ -131,3 +135,16 @@ def check_status_with_few_rights(space, folder):
         assert "forbidden" in status("--all-namespaces").stderr
     finally:
         space.kubectl("delete", "rolebinding/viewer")
+
+
+@pytest.mark.parametrize("file", sorted(EXAMPLES.glob("vllm-*.yaml")), ids=lambda file: file.stem)
+def test_a_vllm_example_is_accepted_and_its_pods_pass_the_restricted_level(space, file):
+    """The node has neither the GPUs nor the image, so the API server only admits them."""
+    dry_run = ("create", "--dry-run=server", "--filename")
+    space.kubectl(*dry_run, file)
+    for role in MODEL_ROLES:
+        template = render.replica_set(load_deployment(file), role, Defaults())["spec"]["template"]
+        pod = template | {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": role}}
+        assert "created" in space.kubectl(*dry_run, "-", stdin=pod).stdout
+        pod["spec"]["containers"][0]["securityContext"]["capabilities"]["add"] = ["IPC_LOCK"]
+        assert "PodSecurity" in space.kubectl(*dry_run, "-", stdin=pod, check=False).stderr

@@ -17,8 +17,7 @@ AGREED_FLAGS = (
     *("--mamba-block-size", "--mamba-cache-mode", "--disable-hybrid-kv-cache-manager"),
     *("--attention-backend", "--attention-config", "--speculative-config", "--config-format"),
     *("--trust-remote-code", "--model-class-overrides", "--mm-processor-kwargs"),
-    *("--lora-target-modules", "--enable-auto-tool-choice", "--tool-call-parser"),
-    *("--exclude-tools-when-tool-choice-none", "--reasoning-parser"),
+    *("--lora-target-modules", "--exclude-tools-when-tool-choice-none"),
 )
 _WHOLE_FLAGS = ("--model", "--config", "--kv-cache-dtype")  # each also begins a longer flag
 _SHORT_FLAGS = {"-q": "--quantization", "-ac": "--attention-config", "-sc": "--speculative-config"}

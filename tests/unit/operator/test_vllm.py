@@ -11,10 +11,11 @@ from pydantic import ValidationError
 from pdserve_cli.manifest import load_deployment
 from pdserve_operator import render
 from pdserve_operator.api import Defaults
+from pdserve_operator.api.rules.vllm import RESERVED
 from pdserve_operator.render.engines.stock import COMPILE_CACHE, with_console_file
 from pdserve_operator.render.engines.vllm import ADDRESS_VARIABLES, FIXED_VARIABLES
 from pdserve_runtime.contract import CONFIG_ENV, PodConfig
-from pdserve_runtime.contract.vllm import VllmSettings, agreed_flags
+from pdserve_runtime.contract.vllm import AGREED_FLAGS, VllmSettings, agreed_flags
 from tests.support.waiting import wait_for
 from tests.unit.operator.api.invalid_specs import ACCEPTED_VLLM_ARGS, VLLM, with_adapters
 from tests.unit.operator.builders import REPO, deployment, pod_template
@@ -186,3 +187,9 @@ def test_the_console_is_shown_and_appended_and_the_engine_keeps_its_pid_and_word
     assert engine.returncode == -signal.SIGTERM
     assert shown == json.dumps([engine.pid, *odd]) + "\noops\n"
     assert file.read_text() == "earlier\n" + shown
+
+
+def test_the_manual_lists_every_refused_or_agreed_name():
+    names = [word for one in RESERVED for word in (*one.flags.split(), *one.keys)]
+    page = (REPO / "docs/vllm.md").read_text()
+    assert not [n for n in (*names, *AGREED_FLAGS, *FIXED_VARIABLES) if f"`{n}`" not in page]
