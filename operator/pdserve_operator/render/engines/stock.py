@@ -151,4 +151,5 @@ def _keep_launch(fixed: Mapping[str, str], ours: Object, merged: Object, path: s
 
 
 def _engine_of(pod: Object) -> Object:
-    return next(c for c in pod["containers"] if c["name"] == RUNTIME_CONTAINER)
+    containers: list[Object] = pod["containers"]
+    return next(c for c in containers if c["name"] == RUNTIME_CONTAINER)

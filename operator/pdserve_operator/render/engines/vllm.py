@@ -110,7 +110,7 @@ def vllm_command(config: PodConfig, settings: VllmSettings, args: Sequence[str])
         "max-num-seqs": config.max_sequences,
         "quantization": settings.quantization,
         "kv-cache-dtype": cache.dtype != "auto" and cache.dtype,
-        "kv-cache-memory-bytes": cache.size_bytes,
+        "kv-cache-memory-bytes": cache.size_bytes and cache.size_bytes // settings.ranks,  # per GPU
         # The best size depends on the device and the attention kernel, which only vLLM knows.
         "block-size": cache.block_size != CacheSettings().block_size and cache.block_size,
         "shutdown-timeout": _SHUTDOWN_SECONDS,

@@ -1,0 +1,50 @@
+"""What a decode pod's answer to a canary does to the gates."""
+
+import asyncio
+
+import aiohttp
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from pdserve_operator.readiness import canary
+from pdserve_runtime.contract import CANARY_OFFER_ROUTE, CANARY_PULL_ROUTE
+from tests.unit.operator.readiness.test_transfer_gate import gate, member
+
+
+async def outcomes_after(result, group, monkeypatch):
+    """Both pods are one stand-in server, which gives this result."""
+    offer = {"host": "127.0.0.1", "port": 1, "incarnation": "one", "lease": ""}
+
+    async def answer(request):
+        is_offer = request.path == CANARY_OFFER_ROUTE
+        return web.json_response(offer if is_offer else {"incarnation": "one"} | result)
+
+    async def pod_key():
+        return "key"
+
+    app, done = web.Application(), asyncio.Event()
+    app.add_routes([web.post(route, answer) for route in (CANARY_OFFER_ROUTE, CANARY_PULL_ROUTE)])
+    async with TestServer(app) as pods, aiohttp.ClientSession() as http, asyncio.timeout(60):
+        monkeypatch.setattr(canary, "HTTP_PORT", pods.port)
+        monkeypatch.setattr(canary, "_RETRY_SECONDS", 0)
+        async with asyncio.TaskGroup() as tasks:
+            canaries = canary.Canaries(http, tasks, pod_key, done.set)
+            canaries.start_due(group)
+            await done.wait()
+    return canaries.outcomes
+
+
+@pytest.mark.parametrize(
+    ("result", "ready", "reason", "words"),
+    [
+        ({}, True, "Verified", "incarnation one"),
+        ({"unchecked": "one answer"}, True, "NotChecked", "because one answer"),
+        ({"error": "no route", "unchecked": "one answer"}, False, "TransferFailed", "no route"),
+    ],
+)
+def test_the_result_decides_both_gates(monkeypatch, result, ready, reason, words):
+    group = [member("prefill"), member("decode")]
+    outcomes = asyncio.run(outcomes_after(result, group, monkeypatch))
+    for found in (gate(*group, outcomes=outcomes), gate(*reversed(group), outcomes=outcomes)):
+        assert found[:2] == (ready, reason) and words in found.message
