@@ -48,11 +48,22 @@ def stream_outcomes(client: Client, prompt: Prompt, *, revisions: int) -> Iterat
 
 def recall_outcomes(client: Client, prompt: Prompt, decode: ModelPod) -> Iterator[Outcome]:
     """Tests the content of the KV. A decode pod that computes the prompt itself is the control."""
+    has_control = decode.status.abilities.decodes_alone
+
+    def answer_without_code(asked: Client, *, stream: bool) -> str | None:
+        answer = asked.ask(prompt, stream=stream)
+        # A long answer takes a CPU pod minutes, so it is asked for only where it may matter.
+        may_need_more = answer.is_cut and (answer.has_reasoning or not has_control)
+        if prompt.code not in answer.text and may_need_more:
+            with suppress(RejectedError):  # the model's length may leave no room for more
+                answer = asked.ask(prompt, stream=stream, tokens=_LONG_ANSWER)
+        return None if prompt.code in answer.text else answer.text
+
     for misses in range(_TRIES):
         prompt = prompt.renewed()
-        wrong = _answer_without_code(client, prompt, stream=False)
+        wrong = answer_without_code(client, stream=False)
         if wrong is None:
-            wrong = _answer_without_code(client, prompt, stream=True)
+            wrong = answer_without_code(client, stream=True)
         if wrong is None and misses:
             yield not_proved(f"the code came back only at try {misses + 1}; run the check again")
             return
@@ -60,25 +71,17 @@ def recall_outcomes(client: Client, prompt: Prompt, decode: ModelPod) -> Iterato
             yield proved("a code at the start of the prompt came back, whole and streamed")
             return
         told = f"the code {prompt.code} at the start of the prompt came back as {_quoted(wrong)}"
-        if not decode.status.abilities.decodes_alone:
+        if not has_control:
             yield failed(f"{told}, so the KV is wrong or the model cannot repeat a code")
             return
         if not isinstance(key := client.target.pod_key, bytes):
             yield not_proved(f"{told}; to ask a decode pod alone takes the pod key: {key}")
             return
         alone = replace(client, pod=decode.pod, key=key)
-        if _answer_without_code(alone, prompt, stream=False) is not None:
+        if answer_without_code(alone, stream=False) is not None:
             yield not_proved("this model does not repeat a code, even with no transfer")
             return
     yield failed(f"{told}; {decode.name} alone was right in each of {_TRIES} such tries")
-
-
-def _answer_without_code(client: Client, prompt: Prompt, *, stream: bool) -> str | None:
-    answer = client.ask(prompt, stream=stream)
-    if prompt.code not in answer.text and answer.is_cut:
-        with suppress(RejectedError):  # the model's length may leave no room for more
-            answer = client.ask(prompt, stream=stream, tokens=_LONG_ANSWER)
-    return None if prompt.code in answer.text else answer.text
 
 
 def adapter_outcomes(client: Client, prompt: Prompt, pods: list[ModelPod]) -> Iterator[Outcome]:

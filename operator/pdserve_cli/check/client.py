@@ -32,13 +32,15 @@ class Prompt:
 
     @property
     def text(self) -> str:
-        question = "What is the code? Answer with the code alone." if self.chat else "The code is"
-        return f"The code is {self.code}. {_FILLER * self.sentences}{question}"
+        # Asked for a "code", a small model writes a program.
+        question = "What is the secret number?" if self.chat else "The secret number is"
+        return f"The secret number is {self.code}. {_FILLER * self.sentences}{question}"
 
 
 class Answer(NamedTuple):
     text: str
     is_cut: bool  # by max_tokens
+    has_reasoning: bool
     prompt_tokens: int
 
 
@@ -108,16 +110,26 @@ def read_answer(reply: Reply, *, stream: bool) -> Answer:
         if errors := [chunk["error"] for chunk in chunks if "error" in chunk]:
             raise PodError(f"its answer holds an error: {str(errors[0])[:300]}")
         choices = [choice for chunk in chunks for choice in chunk["choices"]]
+        text = "".join(map(_text_of, choices))
         return Answer(
-            text="".join(map(_text_of, choices)),
+            text=text,
             is_cut=choices[-1].get("finish_reason") == "length",
+            has_reasoning="<think>" in text or any(map(_reasoning_of, choices)),
             prompt_tokens=int((chunks[-1].get("usage") or {}).get("prompt_tokens", 0)),
         )
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise PodError(f"its answer is no completion: {reply.body[:300]!r}") from error
 
 
+def _message_of(choice: Object) -> Object:
+    return choice.get("message") or choice.get("delta") or {}
+
+
+def _reasoning_of(choice: Object) -> str:
+    message = _message_of(choice)
+    return str(message.get("reasoning_content") or message.get("reasoning") or "")
+
+
 def _text_of(choice: Object) -> str:
-    message = choice.get("message") or choice.get("delta") or {}
-    thoughts = message.get("reasoning_content") or message.get("reasoning") or ""
-    return str(thoughts + (message.get("content") or choice.get("text") or ""))
+    said = _message_of(choice).get("content") or choice.get("text") or ""
+    return f"{_reasoning_of(choice)}{said}"

@@ -134,7 +134,6 @@ def test_the_prompt_shrinks_to_fit_and_a_model_with_no_chat_gets_completions():
     ("recalls", "verdict"),
     [
         (lambda name, body: True, PROVED),
-        (lambda name, body: body["max_tokens"] > 100, PROVED),  # a model that reasons first
         (lambda name, body: False, NOT_PROVED),
         (lambda name, body: name == "decode", FAILED),
         (lambda name, body: not body["stream"], FAILED),
@@ -143,6 +142,16 @@ def test_the_prompt_shrinks_to_fit_and_a_model_with_no_chat_gets_completions():
 def test_a_lost_code_fails_only_if_decode_alone_finds_it(recalls, verdict):
     client = stand_in_client(lambda name, body: body["prompt"] if recalls(name, body) else "no")
     assert verdicts(answers.recall_outcomes(client, Prompt(False, 1), model_pod())) == [verdict]
+
+
+@pytest.mark.parametrize(
+    ("start", "engine", "verdict"),
+    [("<think>", "vllm", PROVED), ("Well", "fastdeploy", PROVED), ("Well", "vllm", NOT_PROVED)],
+)
+def test_a_long_answer_is_asked_for_if_the_model_reasons_or_a_miss_fails(start, engine, verdict):
+    client = stand_in_client(lambda _, body: body["prompt"] if body["max_tokens"] > 100 else start)
+    decode = model_pod(abilities=ENGINES[engine])
+    assert verdicts(answers.recall_outcomes(client, Prompt(False, 1), decode)) == [verdict]
 
 
 @pytest.mark.parametrize(
