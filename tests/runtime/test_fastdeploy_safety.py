@@ -2,8 +2,8 @@
 
 import asyncio
 from contextlib import contextmanager
+from functools import partial
 
-import aiohttp
 import psutil
 import pytest
 import requests
@@ -11,10 +11,11 @@ import requests
 from pdserve_runtime.contract import CANARY_OFFER_ROUTE, CANARY_PULL_ROUTE, CanaryOffer
 from pdserve_runtime.sidecar import canary
 from pdserve_runtime.sidecar.at_once import cross_at_once
+from pdserve_runtime.sidecar.engine_api import EngineApi
 from pdserve_runtime.sidecar.state import SidecarState
 from tests.runtime.test_fastdeploy_router import serving
 from tests.support.fastdeploy_pods import FastDeployPod
-from tests.support.pods import HOST
+from tests.support.pods import HOST, MODEL
 from tests.support.waiting import wait_for
 
 SECRET = "my private words"
@@ -187,18 +188,19 @@ def test_an_offer_that_is_stale_or_no_offer_sends_no_request(pair):
 def test_a_slow_first_request_is_waited_for_across_pulls_and_sent_once(pair, monkeypatch):
     _, prefill, decode = pair
     offer, before = CanaryOffer(**offer_of(prefill)), len(prefill.received)
-    api = f"http://{HOST}:{decode.settings.ports.api}"
 
     async def pulls():
         state = SidecarState(decode.config, "FastDeploy")
         state.observed({}, decode.status().cache)
-        async with aiohttp.ClientSession() as http:
-            trials = canary.RequestCanary(decode.config, state, http, api, cross_at_once)
+        api = EngineApi("FastDeploy", decode.settings.ports.api, keep_alive_seconds=0)
+        async with api.http:
+            proof = partial(cross_at_once, model=MODEL)
+            trials = canary.RequestCanary(decode.config, state, api.http, api, proof)
             with switched(prefill, "hold-prefill"), monkeypatch.context() as patch:
                 patch.setattr(canary, "CANARY_SECONDS", 0.01)
-                assert "no answer" in await trials.join(offer, "ours")
+                assert "no answer" in (await trials.join(offer, "ours")).error
                 await asyncio.to_thread(wait_for, lambda: prefill.received[before:], "the request")
-                assert "no answer" in await trials.join(offer, "ours")
-            return await trials.join(offer, "ours")
+                assert "no answer" in (await trials.join(offer, "ours")).error
+            return (await trials.join(offer, "ours")).error
 
     assert asyncio.run(pulls()) is None and len(prefill.received) == before + 1

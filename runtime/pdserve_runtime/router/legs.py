@@ -9,6 +9,7 @@ import msgspec
 from pdserve_runtime.router.pods import Pod
 from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.errors import REFUSAL_CODES, HttpError
+from pdserve_runtime.web.resume import STREAM_LOST
 
 # The read timeout is long, since a pod sends nothing of a whole answer until it has finished.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=1800)
@@ -55,7 +56,7 @@ def pod_error(status: int, body: bytes) -> HttpError:
         problem = msgspec.json.decode(body, type=_ErrorBody).error
     except (msgspec.DecodeError, UnicodeDecodeError):
         problem = _Problem(f"a model pod answered {status}")
-    known = problem.code in (*REFUSAL_CODES, "cannot_resume")
+    known = problem.code in (*REFUSAL_CODES, "cannot_resume", STREAM_LOST)
     summary = problem.message if known else "the pod reported an error"  # others may quote a prompt
     return HttpError(status, problem.message, code=problem.code, for_log=f"{summary} ({status})")
 

@@ -7,7 +7,13 @@ from contextlib import AsyncExitStack
 import aiohttp
 from aiohttp import web
 
-from pdserve_runtime.contract import RouterConfig, RouterCounters, RouterStatus, StaticDiscovery
+from pdserve_runtime.contract import (
+    ENGINES,
+    RouterConfig,
+    RouterCounters,
+    RouterStatus,
+    StaticDiscovery,
+)
 from pdserve_runtime.process.lifecycle import cancel_on_signals, read_config, run_and_exit
 from pdserve_runtime.router.api_keys import api_keys
 from pdserve_runtime.router.dispatch.in_turn import Releases
@@ -32,12 +38,13 @@ def client_routes(relay: Relay) -> list[web.RouteDef]:
             ready = ready and serving == len(relay.config.discovery.addresses)
         return web.Response(status=200 if ready else 503, text=f"model pods ready: {serving}\n")
 
+    of_engines = {path for abilities in ENGINES.values() for path in abilities.routes}
     return [
         web.get("/livez", livez),
         web.get("/readyz", readyz),
         web.get("/health", readyz),
         models_route(relay.pods.names),
-        *(web.post(path, relay.complete) for path in COMPLETION_ROUTES),
+        *(web.post(path, relay.complete) for path in (*COMPLETION_ROUTES, *of_engines)),
     ]
 
 

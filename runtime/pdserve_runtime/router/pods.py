@@ -12,7 +12,9 @@ from pydantic import ValidationError
 
 from pdserve_runtime.contract import AT_ONCE, IN_TURN, Abilities, PodStatus, PushAddress, Role
 from pdserve_runtime.router.prefixes import RecentPrefixes
+from pdserve_runtime.web.errors import HttpError
 from pdserve_runtime.web.service import unknown_model
+from pdserve_runtime.web.tracing import COMPLETION_ROUTES
 
 _POLL_SECONDS = 5
 _SILENCE_SECONDS = 10  # a pod that is silent for this long is dead: a lost node sends no reset
@@ -36,7 +38,8 @@ class Pod:
         self.address = address
         self.listed = True  # whether it is among the ready endpoints
         self.status: PodStatus | None = None  # set exactly while the pod says that it can serve
-        # These four keep their last known values while the pod cannot serve.
+        # These keep their last known values while the pod cannot serve.
+        self.names: frozenset[str] = frozenset()  # its model's, and its adapters'
         self.served_name = self.incarnation = ""
         self.abilities = Abilities()
         self.push_address: PushAddress | None = None
@@ -61,6 +64,9 @@ class Pod:
     def identity(self) -> Identity:
         assert self.status is not None and self.status.cache is not None
         return Identity(self.status.engine, self.status.revision, self.status.cache.fingerprint)
+
+    def serves(self, path: str) -> bool:
+        return path in COMPLETION_ROUTES or path in self.abilities.routes
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -92,6 +98,7 @@ class Pod:
             self.incarnation = status.cache.incarnation
             self.push_address = status.cache.push_address
         self.served_name = status.served_name if status.deployment == deployment else ""
+        self.names = frozenset([self.served_name, *status.adapters] if self.served_name else [])
         self.abilities = status.abilities
         if reason := _why_unusable(status, deployment):
             log.warning("pod %s: %s; not using it", self.address, reason)
@@ -149,14 +156,20 @@ class Pods:
 
     def serving(self, name: object = None) -> list[Pod]:
         pods = self._followed.values()
-        return [pod for pod in pods if pod.serving and name in (None, "", pod.served_name)]
+        return [pod for pod in pods if pod.serving and name in (None, "", *pod.names)]
 
     def names(self) -> list[str]:
-        return sorted({pod.served_name for pod in self.serving()} or self._names_seen)
+        return sorted({name for pod in self.serving() for name in pod.names} or self._names_seen)
 
     def check_name(self, name: object) -> None:
         if self._names_seen and name not in (None, "", *self._names_seen):
             raise unknown_model(name, self.names())
+
+    def check_route(self, path: str) -> None:
+        pods = self.serving()
+        if pods and not any(pod.serves(path) for pod in pods):
+            engine = pods[0].identity.engine
+            raise HttpError(404, f"POST {path}: the {engine} engine does not have this route")
 
     async def changed(self, timeout: float) -> None:
         with suppress(TimeoutError):
@@ -200,7 +213,7 @@ class Pods:
         if could and not self._can_decode:
             self.gap_ends = now + GAP_SECONDS
         # A name is forgotten only while another is listed, so an outage of any length keeps it.
-        if names := {pod.served_name for pod in self._followed.values() if pod.listed} - {""}:
+        if names := {name for pod in self._followed.values() if pod.listed for name in pod.names}:
             recent = {n: t for n, t in self._names_seen.items() if now - t < FORGET_SECONDS}
             self._names_seen = recent | dict.fromkeys(names, now)
         self._changed.set()

@@ -54,7 +54,7 @@ def prefix_hashes(body: dict[str, Any]) -> list[int]:
 
 
 def _prompt(body: dict[str, Any]) -> object:
-    return body.get("messages") or body.get("prompt")
+    return body.get("messages") or body.get("prompt") or body.get("input")
 
 
 class RecentPrefixes:

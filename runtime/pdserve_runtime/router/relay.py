@@ -19,9 +19,10 @@ from pdserve_runtime.web.bodies import json_body
 from pdserve_runtime.web.handoff import TRANSFER_FIELD
 from pdserve_runtime.web.pod_key import PodKey
 from pdserve_runtime.web.resume import RESUME_FIELD
+from pdserve_runtime.web.tracing import COMPLETION_ROUTES
 
 # With these fields, a client could choose whom a pod dials, or whose answer it gets.
-_INTERNAL_FIELDS = (TRANSFER_FIELD, RESUME_FIELD, *AT_ONCE_FIELDS)
+_INTERNAL_FIELDS = (TRANSFER_FIELD, RESUME_FIELD)
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,14 @@ class Relay:
     async def complete(self, request: web.Request) -> web.StreamResponse:
         body = json_body(request)
         self.pods.check_name(body.get("model"))
-        for internal in _INTERNAL_FIELDS:
+        self.pods.check_route(request.path)
+        can_cross = request.path in COMPLETION_ROUTES
+        for internal in _INTERNAL_FIELDS + (AT_ONCE_FIELDS if can_cross else ()):
             body.pop(internal, None)
         if caller := request.get(CALLER):
             body[SALT_FIELD] = salt_for_key(caller.digest, body)
         routed = RoutedRequest(request, body, self.http, self.pod_key)
-        hand_off = has_chars(body, self.config.min_handoff_chars)
+        hand_off = can_cross and has_chars(body, self.config.min_handoff_chars)
         retries = Retries(routed, self.pods, self.counters, hand_off=hand_off)
         # During a change of engine, the attempts of one request may meet both kinds of pod.
         return await retries.run(

@@ -79,11 +79,19 @@ class RoutedRequest:
         self, request: web.Request, body: Json, http: aiohttp.ClientSession, pod_key: PodKey
     ) -> None:
         self.body, self.hashes = body, prefix_hashes(body)
-        self._path, self._http, self._pod_key = request.path, http, pod_key
-        self._meter = request[METER] = Meter(body)
+        self.path, self._http, self._pod_key = request.path, http, pod_key
+        self._meter = request[METER] = Meter(request.path, body)
         self._headers = {ID_HEADER: logs.request_id.get()}
         self._transcript = Transcript()
         self.reply = ClientReply(request, self._headers, self._meter)
+
+    @property
+    def is_resumable(self) -> bool:
+        """Whether another pod could carry on the stream that the client has begun to get."""
+        return self._transcript.is_resumable
+
+    def resume_fields(self) -> Json:
+        return {RESUME_FIELD: self._transcript.resume()} if self.reply.begun else {}
 
     @asynccontextmanager
     async def post(
@@ -94,7 +102,7 @@ class RoutedRequest:
         headers = self._headers | {INCARNATION_HEADER: incarnation} | (headers or {})
         headers |= self._pod_key.headers()
         try:
-            async with post(self._http, pod, self._path, self.body | fields, headers) as answer:
+            async with post(self._http, pod, self.path, self.body | fields, headers) as answer:
                 # Once one pod has accepted the request, another's 4xx is not the client's fault.
                 if self.reply.begun and answer.status != 200:
                     raise UnfitError(pod_error(answer.status, await answer.read()))
@@ -108,17 +116,15 @@ class RoutedRequest:
     ) -> web.StreamResponse:
         """Runs the decode leg, and passes its answer on from where the client's stream stands."""
         events: Events = PlainEvents()
-        headers = {}
-        if route.abilities.resumes_streams:
-            events, headers = self._transcript, {NOTES_HEADER: "1"}
-        fields = fields | self._meter.fields
-        if self.reply.begun:
-            fields = fields | {RESUME_FIELD: self._transcript.resume()}
+        headers = {NOTES_HEADER: "1"} if route.abilities.resumes_streams else {}
+        fields = fields | self._meter.fields | self.resume_fields()
         try:
             async with self.post(route.decode, route.incarnation, fields, headers) as answer:
                 if answer.status == 200:
                     on_accepted()
                 if answer.content_type == EVENT_STREAM:
+                    if ORIGIN_HEADER in answer.headers:
+                        events = self._transcript
                     return await self._stream(answer, events)
                 if error := reschedule_error(await answer.read()):
                     raise LostError(error)

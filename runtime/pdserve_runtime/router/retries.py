@@ -21,6 +21,7 @@ from pdserve_runtime.router.pairing import Route, choose_prefill, choose_route
 from pdserve_runtime.router.pods import Pod, Pods, able_decodes
 from pdserve_runtime.router.request import Dispatch, RoutedRequest
 from pdserve_runtime.web.errors import HttpError, overloaded
+from pdserve_runtime.web.resume import STREAM_LOST
 
 MAX_LOSSES = 3  # a request stops after this many, since it may be what brings its pods down
 WAIT_SECONDS = 20  # how long to wait for another decode pod: enough for a small engine to restart
@@ -100,6 +101,7 @@ class Retries:
             pods = [pod for pod in pods if pod.identity.fingerprint == self._fingerprint]
         else:
             pods = self._pods.serving(self._request.body.get("model"))
+            pods = [pod for pod in pods if pod.serves(self._request.path)]
         untried, now = [pod for pod in pods if pod not in self._again_at], time.monotonic()
         if able_decodes(untried) or now >= (self._deadline or 0):
             return untried
@@ -113,6 +115,8 @@ class Retries:
     def _after_failure(self, route: Route, failure: LegError) -> Route | None:
         """Returns the route to try next, or None for a new choice. Raises to end the request."""
         suspects = failure.suspects
+        if failure.error.code == STREAM_LOST:
+            raise failure.error
         if self._reply.begun and isinstance(failure, BusyError):
             failure = RefusedError(failure.error)  # too late for a 429, so the stream waits
         if route.prefill in suspects:
@@ -139,9 +143,9 @@ class Retries:
         return replace(route, prefill=prefill)
 
     def _decode_failed(self, route: Route, failure: LegError) -> None:
-        if self._reply.begun and not route.abilities.resumes_streams:
-            limit = f"a stream of the {route.identity.engine} engine cannot be carried on"
-            raise HttpError(502, f"{failure}; {limit}", code="stream_lost")
+        if self._reply.begun and not self._request.is_resumable:
+            limit = f"the {route.identity.engine} engine cannot carry this stream on"
+            raise HttpError(502, f"{failure}; {limit}", code=STREAM_LOST)
         log.warning("lost decode pod %s: %s", route.decode.address, failure)
         now, for_good = time.monotonic(), isinstance(failure, BusyError | UnfitError)
         self._again_at[route.decode] = math.inf if for_good else now + REST_SECONDS

@@ -7,6 +7,7 @@ import msgspec
 from aiohttp import web
 
 from pdserve_runtime.web.bodies import Count, Json
+from pdserve_runtime.web.tracing import COMPLETION_ROUTES, RESPONSES_ROUTE
 
 # Generated text cannot match this pattern, because its quotes are escaped.
 _HAS_USAGE = re.compile(rb'"usage": ?\{')
@@ -22,8 +23,23 @@ class _Answer(msgspec.Struct):
     choices: list[msgspec.Raw] = []
 
 
+class _ResponseUsage(
+    Usage, rename={"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens"}
+):
+    prompt_tokens: Count = 0
+    completion_tokens: Count = 0
+
+
+class _Response(msgspec.Struct):
+    """An answer of the Responses API, or the event that carries one."""
+
+    usage: _ResponseUsage | None = None
+    response: "_Response | None" = None
+
+
 class Meter:
-    def __init__(self, body: Json) -> None:
+    def __init__(self, path: str, body: Json) -> None:
+        self._read = _response_with_usage if path == RESPONSES_ROUTE else _with_usage
         self._reports: list[Usage] = []  # one for the answer or, from some engines, for each choice
         self._choices = n if isinstance(n := body.get("n"), int) and n > 0 else 1
         self.streamed = Usage()  # what the router saw pass, for a stream that ends early
@@ -31,7 +47,11 @@ class Meter:
         options = {} if body.get("stream_options") is None else body["stream_options"]
         self.fields: Json = {}
         is_stream = body.get("stream") is True and isinstance(options, dict)
-        if is_stream and options.get("include_usage") in (None, False):
+        if (
+            path in COMPLETION_ROUTES
+            and is_stream
+            and options.get("include_usage") in (None, False)
+        ):
             self.fields = {"stream_options": options | {"include_usage": True}}
 
     @property
@@ -42,7 +62,7 @@ class Meter:
         return Usage(prompt_tokens, sum(report.completion_tokens for report in self._reports))
 
     def read_whole(self, answer: bytes) -> None:
-        if found := _with_usage(answer):
+        if found := self._read(answer):
             self._reports.append(found.usage)
 
     def read_events(self, events: bytes) -> bytes:
@@ -52,7 +72,7 @@ class Meter:
         passed = []
         for event in events.split(b"\n\n"):
             # A chunk that has choices gives only the usage so far.
-            if (found := _with_usage(event.removeprefix(b"data: "))) and not found.choices:
+            if (found := self._read(event.partition(b"data: ")[2])) and not found.choices:
                 self._reports.append(found.usage)
                 if self.fields:
                     continue
@@ -63,6 +83,14 @@ class Meter:
 def _with_usage(answer: bytes) -> _Answer | None:
     with suppress(msgspec.DecodeError, UnicodeDecodeError):
         return msgspec.json.decode(answer, type=_Answer)
+    return None
+
+
+def _response_with_usage(answer: bytes) -> _Answer | None:
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        found = msgspec.json.decode(answer, type=_Response)
+        if usage := (found.response or found).usage:
+            return _Answer(usage)
     return None
 
 

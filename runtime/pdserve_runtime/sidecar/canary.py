@@ -1,16 +1,11 @@
-"""The canary of a stock engine: one short real request, which crosses a prefill and a decode pod.
-
-It proves that the two engines reach each other and report the KV as sent. No byte is compared.
-"""
+"""The canary routes of a stock engine's pod. Real requests cross a prefill and a decode pod."""
 
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
 import aiohttp
-import msgspec
 from aiohttp import web
 from pydantic import ValidationError
 from yarl import URL
@@ -26,13 +21,12 @@ from pdserve_runtime.contract import (
     PodConfig,
     PodStatus,
 )
+from pdserve_runtime.sidecar.engine_api import EngineApi, error_in
 from pdserve_runtime.sidecar.state import SidecarState
 from pdserve_runtime.web.bodies import Json, raw_body
 from pdserve_runtime.web.errors import INCARNATION_HEADER, HttpError
 from pdserve_runtime.web.pod_key import PodKey
 
-_PROMPT = "1, 2,"  # with the answer, it fits the shortest model.maxLength
-_TOKENS = 3  # prefill samples the first, so decode must compute some itself
 # The request outlives the pull that began it. An engine's first request may compile kernels, and
 # a busy one's waits in a queue; if each pull started afresh, neither would ever pass.
 _REQUEST_SECONDS = 120
@@ -63,12 +57,12 @@ class Side:
             cause = type(error).__name__
             raise CanaryError(f"the connection to {self.role} failed ({cause})") from error
         if answer.status != 200:
-            raise CanaryError(f"{self.role} answered {answer.status}: {_error_in(data)}")
+            raise CanaryError(f"{self.role} answered {answer.status}: {error_in(data)}")
         return data
 
 
-# Sends a request through prefill and decode in the engine's own way, and returns decode's answer.
-Crossing = Callable[[Side, Side, Json], Awaitable[bytes]]
+# Raises a CanaryError, or returns why the requests that crossed have proved nothing of the KV.
+Proof = Callable[[Side, Side], Awaitable[str | None]]
 
 
 class RequestCanary:
@@ -77,12 +71,12 @@ class RequestCanary:
         config: PodConfig,
         state: SidecarState,
         http: aiohttp.ClientSession,
-        api: str,
-        crossing: Crossing,
+        api: EngineApi,
+        proof: Proof,
     ) -> None:
-        self._config, self._state, self._http, self._api = config, state, http, URL(api)
-        self._crossing, self._key = crossing, PodKey(config.pod_key_file)
-        self._trials: dict[tuple[CanaryOffer, str], asyncio.Task[str | None]] = {}
+        self._config, self._state, self._http, self._api = config, state, http, api
+        self._proof, self._key = proof, PodKey(config.pod_key_file)
+        self._trials: dict[tuple[CanaryOffer, str], asyncio.Task[CanaryResult]] = {}
 
     def routes(self) -> list[web.RouteDef]:
         if self._config.role == "prefill":
@@ -103,15 +97,14 @@ class RequestCanary:
             offer = CanaryOffer.model_validate_json(raw_body(request))
         except ValidationError as error:
             raise HttpError(400, "the body must be a prefill pod's canary offer") from error
-        incarnation = self._state.incarnation
-        result = CanaryResult(incarnation=incarnation, error=await self.join(offer, incarnation))
+        result = await self.join(offer, self._state.incarnation)
         return web.json_response(text=result.model_dump_json())
 
-    async def join(self, offer: CanaryOffer, incarnation: str) -> str | None:
-        """Waits for the pair's one request, which is sent unless an earlier pull left it."""
+    async def join(self, offer: CanaryOffer, incarnation: str) -> CanaryResult:
+        """Waits for the pair's one trial, which is begun unless an earlier pull left it."""
         pair = offer, incarnation
         if (trial := self._trials.get(pair)) is None:
-            trial = self._trials[pair] = asyncio.create_task(self._why_failed(offer))
+            trial = self._trials[pair] = asyncio.create_task(self._try(offer, incarnation))
 
             def forget() -> None:
                 if self._trials.get(pair) is trial:
@@ -120,22 +113,21 @@ class RequestCanary:
             asyncio.get_running_loop().call_later(_REQUEST_SECONDS + _RESULT_KEPT_SECONDS, forget)
         await asyncio.wait([trial], timeout=CANARY_SECONDS)
         if not trial.done():
-            return f"a request through both has had no answer for {CANARY_SECONDS} s or more"
+            cause = f"a request through both has had no answer for {CANARY_SECONDS} s or more"
+            return CanaryResult(incarnation=incarnation, error=cause)
         self._trials.pop(pair, None)
         return trial.result()
 
-    async def _why_failed(self, offer: CanaryOffer) -> str | None:
-        body = {"model": self._config.model.served_name, "prompt": _PROMPT}
-        limits = {"min_tokens": _TOKENS, "max_tokens": _TOKENS}
+    async def _try(self, offer: CanaryOffer, incarnation: str) -> CanaryResult:
         try:
             async with asyncio.timeout(_REQUEST_SECONDS):
-                prefill, decode = await self._sides(offer)
-                tokens = _tokens_in(await self._crossing(prefill, decode, body | limits))
+                unchecked = await self._proof(*await self._sides(offer))
+            return CanaryResult(incarnation=incarnation, unchecked=unchecked)
         except TimeoutError:
-            return f"a request through both had no answer in {_REQUEST_SECONDS} s"
-        except CanaryError as error:
-            return str(error)
-        return None if tokens >= _TOKENS else f"decode answered with {tokens} of {_TOKENS} tokens"
+            cause = f"a request through both had no answer in {_REQUEST_SECONDS} s"
+        except (CanaryError, HttpError) as error:
+            cause = str(error)
+        return CanaryResult(incarnation=incarnation, error=cause)
 
     async def _sides(self, offer: CanaryOffer) -> tuple[Side, Side]:
         try:
@@ -145,7 +137,7 @@ class RequestCanary:
         except (aiohttp.ClientError, ValueError) as error:
             cause = type(error).__name__
             raise CanaryError(f"decode cannot read prefill's /status ({cause})") from error
-        ours = self._state.status().cache
+        ours = self._state.cache
         if ours is None or self._state.phase != "Ready":
             raise CanaryError(f"decode is not ready: {self._state.stage}")
         if theirs is None or theirs.incarnation != offer.incarnation:
@@ -154,24 +146,4 @@ class RequestCanary:
             raise CanaryError("their fingerprints differ")
         headers = self._key.headers() | {INCARNATION_HEADER: offer.incarnation}
         prefill = Side("prefill", theirs, self._http, url, headers)
-        return prefill, Side("decode", ours, self._http, self._api, {})
-
-
-def _json(data: bytes) -> object:
-    with suppress(msgspec.DecodeError, UnicodeDecodeError):
-        return msgspec.json.decode(data)
-    return None
-
-
-def _error_in(answer: bytes) -> str:
-    match _json(answer):
-        case {"error": {"message": str(message)}}:
-            return message[:300]
-    return "no cause was given"
-
-
-def _tokens_in(answer: bytes) -> int:
-    match _json(answer):
-        case {"usage": {"completion_tokens": int(tokens)}}:
-            return tokens
-    return 0
+        return prefill, Side("decode", ours, self._api.http, URL(self._api.url), {})

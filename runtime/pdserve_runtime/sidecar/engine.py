@@ -1,101 +1,109 @@
-"""Follows a stock engine through the restarts of its container."""
+"""Follows a stock engine through the restarts of its container.
+
+The sidecar sees every request. So it knows when the pod's work has ended, and can refuse a request
+that is meant for an earlier run or comes during a drain.
+"""
 
 import asyncio
+import tempfile
 import time
 from abc import ABC, abstractmethod
-from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 import aiohttp
 from aiohttp import web
 
-from pdserve_runtime.contract import DRAIN_ROUTE, Failure, PodConfig
+from pdserve_runtime.contract import DRAIN_ROUTE, Failure, PodConfig, StockSettings
 from pdserve_runtime.errors import FatalError, ungrouped
 from pdserve_runtime.pod.drain import counted, finish_work
-from pdserve_runtime.sidecar.canary import Crossing, RequestCanary
-from pdserve_runtime.sidecar.processes import Process, ticks_now
-from pdserve_runtime.sidecar.proxy import forward, pass_metrics
-from pdserve_runtime.sidecar.run import LOOK_SECONDS, EngineRun
+from pdserve_runtime.sidecar.canary import RequestCanary, Side
+from pdserve_runtime.sidecar.engine_api import EngineApi
+from pdserve_runtime.sidecar.fetch import fetched_commits
+from pdserve_runtime.sidecar.processes import Process, find_server, ticks_now
+from pdserve_runtime.sidecar.run import LOOK_SECONDS, EngineLogs, EngineRun
 from pdserve_runtime.sidecar.state import SidecarState
-from pdserve_runtime.web.bodies import Json, default_budget
-from pdserve_runtime.web.errors import HttpError
+from pdserve_runtime.web.bodies import Json, default_budget, json_body
+from pdserve_runtime.web.errors import HttpError, check_incarnation, not_ready
 from pdserve_runtime.web.service import listen
 from pdserve_runtime.web.tracing import COMPLETION_ROUTES
 
 
-class Sidecar(ABC):
+class StockEngine(ABC):
+    """A subclass says how to begin a run, answer a request, and prove a transfer."""
+
     _PERMANENT_FAILURES: tuple[str, ...] = ("UserMismatch",)  # a restart would not mend these
 
     def __init__(
-        self, config: PodConfig, title: str, api_port: int, metrics_port: int, crossing: Crossing
+        self,
+        config: PodConfig,
+        settings: StockSettings,
+        api: EngineApi,
+        logs: EngineLogs,
+        *,
+        metrics_port: int,
+        marks: set[str],
     ) -> None:
-        self._config, self._api = config, f"http://127.0.0.1:{api_port}"
-        self._metrics_port = metrics_port
-        self.state, self.body_budget = SidecarState(config, title), default_budget()
+        """`marks` are words by which the command line of the engine's server is known."""
+        self._config, self._api, self._logs = config, api, logs
+        self._metrics_port, self._marks = metrics_port, marks
+        self.state, self.body_budget = SidecarState(config, api.title), default_budget()
+        self.state.show_commits(fetched_commits(config, settings))
+        self._record = Path(tempfile.gettempdir(), f"pdserve-engine-{metrics_port}")
         self._last_alive = 0  # when the engine's server was last seen alive, in ticks since boot
-        # A kept-alive connection would race with the engine's closing of idle ones.
-        connector = aiohttp.TCPConnector(limit=0, force_close=True)
-        self._http = aiohttp.ClientSession(connector=connector)
-        self._canary = RequestCanary(config, self.state, self._http, self._api, crossing)
+        connector = aiohttp.TCPConnector(limit=0)
+        self._peers = aiohttp.ClientSession(connector=connector)  # for calls to other sidecars
+        self._canary = RequestCanary(config, self.state, self._peers, api, self._prove)
+
+    @abstractmethod
+    def _begin_run(self, server: Process, words: list[str]) -> EngineRun: ...
+
+    @abstractmethod
+    async def _answer(self, request: web.Request, body: Json) -> web.StreamResponse:
+        """Translates between our pod protocol and the engine's own."""
+
+    @abstractmethod
+    async def _prove(self, prefill: Side, decode: Side) -> str | None:
+        """Runs the canary. Raises a CanaryError, or returns why it has proved nothing of the KV."""
 
     def routes(self) -> list[web.RouteDef]:
-        work = [web.post(path, self._forward) for path in COMPLETION_ROUTES]
-        work += self._canary.routes()
+        paths = (*COMPLETION_ROUTES, *self.state.abilities.routes)
+        work = [*(web.post(path, self._serve) for path in paths), *self._canary.routes()]
         return [*counted(self.state, work), web.post(DRAIN_ROUTE, self._drain)]
 
     async def run(self) -> NoReturn:
-        metrics = web.get("/metrics", partial(pass_metrics, self._http, self._api))
+        metrics = web.get("/metrics", self._api.pass_metrics)
         with ungrouped():
             async with (
-                self._http,
+                self._api.http,
+                self._peers,
                 listen(self._config, self._metrics_port, [metrics]),
                 asyncio.TaskGroup() as tasks,
             ):
-                tasks.create_task(self._follow_logs())
+                tasks.create_task(self._logs.follow())
                 while True:
-                    await self._follow(await self._next_server())
+                    await self._follow(*await self._next_server())
 
-    @abstractmethod
-    def _find_server(self, since_ticks: int) -> Process | None: ...
+    def _find_server(self) -> tuple[Process, list[str]] | None:
+        return find_server(self._marks, self._record, self._last_alive)
 
-    @abstractmethod
-    def _begin_run(self, server: Process) -> EngineRun: ...
-
-    @abstractmethod
-    async def _follow_logs(self) -> NoReturn: ...
-
-    @abstractmethod
-    async def _stop_quoting_logs(self) -> None:
-        """Called before a run turns Ready. From then on the engine's logs may hold prompts."""
-
-    @abstractmethod
-    async def _last_logged_error(self) -> str: ...
-
-    @abstractmethod
-    def _check_fields(self, body: Json) -> None:
-        """Raises an HttpError for a request that could reach beyond its own answer."""
-
-    @abstractmethod
-    def _true_status(self, status: int, body: bytes) -> int:
-        """The status that the router should get for a whole answer of the engine."""
-
-    async def _next_server(self) -> Process:
+    async def _next_server(self) -> tuple[Process, list[str]]:
         seconds = self._config.startup_timeout_seconds
         deadline = time.monotonic() + seconds
-        while not (server := self._find_server(self._last_alive)):
+        while not (found := self._find_server()):
             if self.state.phase == "Starting" and time.monotonic() > deadline:
                 message = f"no {self.state.title} process was seen in {seconds:g} s"
                 self.state.run_failed(Failure(reason="StartupTimeout", message=message))
             await asyncio.sleep(LOOK_SECONDS)
-        return server
+        return found
 
-    async def _follow(self, server: Process) -> None:
+    async def _follow(self, server: Process, words: list[str]) -> None:
         self.state.run_began()
         ending = asyncio.create_task(self._wait_for_end(server))
         try:
+            self._logs.begin_run(server)
             # The watch gets its own task: a task group that fails while cancelled drops the cancel.
-            run = self._begin_run(server)
-            await asyncio.create_task(run.watch(self._http, self._api, self._stop_quoting_logs))
+            await asyncio.create_task(self._begin_run(server, words).watch(self._logs))
         except FatalError as error:
             if (this := asyncio.current_task()) and this.cancelling():
                 raise asyncio.CancelledError from error
@@ -112,7 +120,7 @@ class Sidecar(ABC):
     async def _fail(self, server: Process, cause: Failure) -> None:
         # Turn unready first, because reading the logs may take long.
         self.state.observed({self.state.title: "failed"}, None)
-        if logged := await self._last_logged_error():
+        if logged := await asyncio.to_thread(self._logs.last_error):
             message = f"{cause.message}; the last error logged is {logged}"
             cause = Failure(reason=cause.reason, message=message)
         self.state.run_failed(cause)
@@ -120,10 +128,11 @@ class Sidecar(ABC):
             self.state.alive = False  # the kubelet restarts the container if the kill fails
             server.kill()
 
-    async def _forward(self, request: web.Request) -> web.StreamResponse:
-        return await forward(
-            request, self._http, self._api, self.state, self._check_fields, self._true_status
-        )
+    async def _serve(self, request: web.Request) -> web.StreamResponse:
+        check_incarnation(request, self.state.incarnation)
+        if self.state.phase != "Ready":
+            raise not_ready()
+        return await self._answer(request, json_body(request))
 
     async def _drain(self, request: web.Request) -> web.Response:
         if request.remote != "127.0.0.1":

@@ -3,13 +3,15 @@
 import asyncio
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
-from typing import NoReturn
+from collections.abc import Mapping
+from typing import ClassVar, NoReturn, Protocol
 
 import aiohttp
 
 from pdserve_runtime.contract import ENGINE_EXITED, CacheStatus
 from pdserve_runtime.errors import FatalError, ungrouped
+from pdserve_runtime.sidecar.checkpoint import Checkpoint
+from pdserve_runtime.sidecar.engine_api import EngineApi
 from pdserve_runtime.sidecar.processes import Process
 from pdserve_runtime.sidecar.state import SidecarState
 
@@ -19,18 +21,45 @@ _HEALTH_TIMEOUT = aiohttp.ClientTimeout(10)  # a busy server answers late
 _NO_ANSWER = "its API does not answer yet"
 
 
-class EngineRun(ABC):
-    _health_meanings: Mapping[int, str]  # by the status code of /health
+class EngineLogs(Protocol):
+    """What an engine logs, as far as it tells why the engine ended."""
 
-    def __init__(self, state: SidecarState, server: Process) -> None:
-        self._state, self._server = state, server
-        self._cache: CacheStatus | None = None
-        self._has_served = False
+    async def follow(self) -> NoReturn: ...
+
+    def begin_run(self, server: Process) -> None: ...
+
+    def stop_quoting(self) -> None:
+        """Called before a run turns Ready. From then on the engine's logs may hold prompts."""
+
+    def last_error(self) -> str: ...
+
+
+class EngineRun(ABC):
+    _HEALTH_MEANINGS: ClassVar[Mapping[int, str]]  # by the status code of /health
+
+    def __init__(
+        self, state: SidecarState, api: EngineApi, server: Process, checkpoint: Checkpoint
+    ) -> None:
+        self._state, self._api, self._server, self._checkpoint = state, api, server, checkpoint
+        self._identity: dict[str, str] = {}
+        self._cache: CacheStatus | None = None  # set once the run has been ready
         self._unhealthy: str | None = _NO_ANSWER
 
-    async def watch(
-        self, http: aiohttp.ClientSession, api: str, before_serving: Callable[[], Awaitable[None]]
-    ) -> NoReturn:
+    @abstractmethod
+    def _why_no_cache(self) -> str | None: ...
+
+    @abstractmethod
+    async def _describe_cache(self, identity: dict[str, str]) -> CacheStatus:
+        """Called once, when the engine is first healthy. `identity` is the checkpoint's."""
+
+    def _lost_helper(self) -> FatalError | None:
+        """The failure, if a process that the engine's server depends on has ended."""
+        return None
+
+    async def _watch_work(self) -> None:  # noqa: B027
+        """Runs from the time that the engine is first ready. It may raise a FatalError."""
+
+    async def watch(self, logs: EngineLogs) -> NoReturn:
         """Keeps the pod's state up to date, and raises a FatalError when the run fails."""
         if (uid := self._server.uid) not in (None, os.getuid()):
             users = f"{self._state.title} runs as user {uid} and the supervisor as {os.getuid()}"
@@ -39,37 +68,21 @@ class EngineRun(ABC):
         with ungrouped():
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._state.enforce_startup_deadline())
-                tasks.create_task(asyncio.to_thread(self._read_checkpoint))
-                tasks.create_task(self._ask_health(http, f"{api}/health"))
+                tasks.create_task(self._read_checkpoint())
+                tasks.create_task(self._ask_health())
                 while True:
                     waiting = self._look()
-                    if not (waiting or self._has_served):
-                        await asyncio.to_thread(self._confirm_checkpoint)
-                        await before_serving()
-                        self._has_served = True
                     # A cache that is reported gets a canary, which an engine fails as it starts.
-                    usable = self._has_served and "cache" not in waiting
-                    self._state.observed(waiting, self._cache if usable else None)
+                    if not (waiting or self._cache):
+                        await asyncio.to_thread(self._checkpoint.confirm)
+                        await asyncio.to_thread(logs.stop_quoting)
+                        self._cache = await self._describe_cache(self._identity)
+                        tasks.create_task(self._watch_work())
+                    self._state.observed(waiting, None if "cache" in waiting else self._cache)
                     await asyncio.sleep(LOOK_SECONDS)
 
-    @abstractmethod
-    def _read_checkpoint(self) -> None:
-        """Sets `_cache`. It runs on a thread of its own, since a disk may be slow."""
-
-    @abstractmethod
-    def _checkpoint_stage(self) -> str:
-        """How far `_read_checkpoint` has come."""
-
-    @abstractmethod
-    def _confirm_checkpoint(self) -> None:
-        """Raises a FatalError if the engine may have loaded other bytes than `_cache` names."""
-
-    @abstractmethod
-    def _why_no_cache(self) -> str | None: ...
-
-    @abstractmethod
-    def _lost_helper(self) -> FatalError | None:
-        """The failure, if a process that the engine's server depends on has ended."""
+    async def _read_checkpoint(self) -> None:
+        self._identity = await asyncio.to_thread(self._checkpoint.identity)
 
     def _look(self) -> dict[str, str]:
         """What each part that is not ready is waiting for."""
@@ -79,20 +92,19 @@ class EngineRun(ABC):
         if lost:
             raise lost
         stages = {
-            "supervisor": None if self._cache else self._checkpoint_stage(),
+            "supervisor": None if self._identity else self._checkpoint.stage,
             "cache": self._why_no_cache(),
             title: self._unhealthy,
         }
         return {who: what for who, what in stages.items() if what}
 
-    async def _ask_health(self, http: aiohttp.ClientSession, url: str) -> NoReturn:
+    async def _ask_health(self) -> NoReturn:
         while True:
-            try:
-                async with http.get(url, timeout=_HEALTH_TIMEOUT, allow_redirects=False) as answer:
-                    code = answer.status
-            except (aiohttp.ClientError, TimeoutError):
-                self._unhealthy = _NO_ANSWER
-            else:
-                meaning = self._health_meanings.get(code, "it is not healthy")
+            if answer := await self._api.get("/health", _HEALTH_TIMEOUT):
+                code, _ = answer
+                meaning = self._HEALTH_MEANINGS.get(code, "it is not healthy")
                 self._unhealthy = None if code == 200 else f"{meaning} (/health answers {code})"
-            await asyncio.sleep(_HEALTH_EVERY_SECONDS)
+            else:
+                self._unhealthy = _NO_ANSWER
+            # A refused connection costs the engine nothing, so a starting one is asked more often.
+            await asyncio.sleep(_HEALTH_EVERY_SECONDS if answer else LOOK_SECONDS)

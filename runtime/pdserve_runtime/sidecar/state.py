@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import time
 
 from pdserve_runtime.contract import CacheStatus, Failure, PodConfig
 from pdserve_runtime.pod.state import PodState
@@ -16,6 +17,34 @@ class SidecarState(PodState):
         super().__init__(config, {title: _NO_PROCESS})
         self.title = title  # the engine's name in stages and errors
         self.incarnation = ""
+        self._granted_at: float | None = None  # the last lease, while the engine may still hold any
+
+    @property
+    def cache(self) -> CacheStatus | None:
+        return self._cache
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the request in hand is one too many."""
+        return self.capacity is not None and self._requests > self.capacity
+
+    @property
+    def idle(self) -> bool:
+        return super().idle and self._granted_at is None
+
+    @property
+    def outstanding(self) -> str:
+        return super().outstanding + ("" if self._granted_at is None else " and leased KV")
+
+    def lease_granted(self) -> None:
+        self.counters["leases_granted"] += 1
+        self._granted_at = time.monotonic()
+
+    def held_no_kv(self, when: float) -> None:
+        """A stock engine reports no single lease's end, only that its cache was empty."""
+        if self._granted_at is not None and self._granted_at < when:
+            self._granted_at = None
+            self._work_ended()
 
     def run_began(self) -> None:
         self.counters["engine_restarts"] += bool(self.incarnation)
@@ -38,4 +67,5 @@ class SidecarState(PodState):
 
     def run_ended(self) -> None:
         self.alive = True
+        self.held_no_kv(time.monotonic())
         self.observed({self.title: _NO_PROCESS}, None)

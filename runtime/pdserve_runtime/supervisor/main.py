@@ -32,6 +32,10 @@ def engine_of(config: PodConfig, registry: CollectorRegistry) -> PodEngine:
             from pdserve_runtime.sidecar.fastdeploy.pod import FastDeployPod
 
             return FastDeployPod(config)
+        case "vllm":
+            from pdserve_runtime.sidecar.vllm.pod import VllmPod
+
+            return VllmPod(config)
     raise FatalError("InvalidConfig", f"this image cannot supervise the {config.engine} engine")
 
 

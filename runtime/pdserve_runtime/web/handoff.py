@@ -5,6 +5,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from pdserve_runtime.web.errors import HttpError
+
 TRANSFER_FIELD = "kv_transfer_params"
 LEASES_ROUTE = "/leases"
 
@@ -18,3 +20,17 @@ class TransferParams(msgspec.Struct):
     remote_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
     lease_name: Annotated[str, Meta(max_length=64)] | None = None
     remote_lease: Annotated[str, Meta(max_length=64)] | None = None
+
+
+def read_transfer_params(body: dict[str, Any]) -> TransferParams:
+    """With `do_remote_prefill`, the result is a whole ticket."""
+    try:
+        given = msgspec.convert(body.get(TRANSFER_FIELD) or {}, TransferParams)
+    except msgspec.ValidationError as error:
+        raise HttpError(400, f"{TRANSFER_FIELD}: {error}", param=TRANSFER_FIELD) from error
+    ticket = given.remote_host, given.remote_port, given.remote_engine_id, given.remote_lease
+    if given.do_remote_prefill and not all(ticket):
+        raise HttpError(
+            400, f"{TRANSFER_FIELD} must be those that a prefill pod gave", param=TRANSFER_FIELD
+        )
+    return given

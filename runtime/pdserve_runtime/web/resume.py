@@ -6,8 +6,12 @@ parsing its JSON:
 
     :0 17 94       choice 0 got tokens 17 and 94
     :1 5 .         choice 1 got token 5, and has finished
+    :0 - - 8       choice 0 takes back two tokens that gave no text yet, and got token 8
+    :opaque        no tokens describe this event, so the stream cannot be carried on
     :end           on the last chunk, the usage and [DONE], which a client gets all or none of
     :error         on an error and its [DONE]
+
+A stream that has no origin has no notes either, and cannot be carried on.
 """
 
 import base64
@@ -25,7 +29,9 @@ ORIGIN_HEADER = "X-Pdserve-Origin"
 PROMPT_TOKENS_HEADER = "X-Pdserve-Prompt-Tokens"
 END_NOTE = b":end"
 ERROR_NOTE = b":error"
-_FINISHED = b"."
+OPAQUE_NOTE = b":opaque"
+STREAM_LOST = "stream_lost"  # the code of the error that ends a stream which no pod can carry on
+_FINISHED, _TAKEN_BACK = b".", b"-"
 
 
 class Origin(Struct, frozen=True):
@@ -58,7 +64,8 @@ class Resume(Struct):
         for line in notes.split(b":")[1:]:
             index, *words = line.split()
             choice = sent.setdefault(int(index), Sent())
-            choice.tokens += [int(word) for word in words if word != _FINISHED]
+            del choice.tokens[len(choice.tokens) - words.count(_TAKEN_BACK) :]
+            choice.tokens += [int(word) for word in words if word.isdigit()]
             choice.finished = _FINISHED in words
         return cls(base64.b64decode(origin_header), sent)
 
@@ -66,6 +73,11 @@ class Resume(Struct):
 def note(index: int, tokens: list[int], *, finished: bool) -> bytes:
     words = [b":%d" % index, *(b"%d" % token for token in tokens)]
     return b" ".join([*words, _FINISHED] if finished else words)
+
+
+def note_start(index: int, *, taken_back: int) -> bytes:
+    """A note without its tokens, for a pod that has them as text."""
+    return b" ".join([b":%d" % index, *[_TAKEN_BACK] * taken_back])
 
 
 def read_resume(body: dict[str, Any]) -> tuple[Origin, dict[int, Sent]] | None:

@@ -11,7 +11,8 @@ from aiohttp.typedefs import Handler
 
 from pdserve_runtime.process import logs
 
-COMPLETION_ROUTES = ("/v1/chat/completions", "/v1/completions")
+CHAT_ROUTE, TEXT_ROUTE = COMPLETION_ROUTES = "/v1/chat/completions", "/v1/completions"
+RESPONSES_ROUTE = "/v1/responses"
 ID_HEADER = "X-Request-Id"
 ARRIVED, STATUS = web.RequestKey("arrived", float), web.RequestKey("status", int)
 LOG_FIELDS = web.RequestKey("log_fields", dict)  # what else the request's line should say
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def is_completion(request: web.Request) -> bool:
-    return request.method == "POST" and request.path in COMPLETION_ROUTES
+    return request.method == "POST" and request.path in (*COMPLETION_ROUTES, RESPONSES_ROUTE)
 
 
 @web.middleware

@@ -3,11 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from pdserve_runtime.cache.messages import Ticket
-from pdserve_runtime.web.errors import HttpError
-from pdserve_runtime.web.handoff import TRANSFER_FIELD, TransferParams
+from pdserve_runtime.web.handoff import TransferParams, read_transfer_params
 
 
 @dataclass(frozen=True)
@@ -18,17 +15,11 @@ class Handoff:
 
 
 def read_handoff(body: dict[str, Any]) -> Handoff:
-    try:
-        given = msgspec.convert(body.get(TRANSFER_FIELD) or {}, TransferParams)
-    except msgspec.ValidationError as error:
-        raise HttpError(400, f"{TRANSFER_FIELD}: {error}", param=TRANSFER_FIELD) from error
+    given = read_transfer_params(body)
     if not given.do_remote_prefill:
         return Handoff(bool(given.do_remote_decode), given.lease_name)
     host, port = given.remote_host, given.remote_port
-    if not (host and port and given.remote_engine_id and given.remote_lease):
-        raise HttpError(
-            400, f"{TRANSFER_FIELD} must be those that a prefill pod gave", param=TRANSFER_FIELD
-        )
+    assert host and port and given.remote_engine_id and given.remote_lease
     return Handoff(ticket=Ticket(host, port, given.remote_engine_id, given.remote_lease))
 
 

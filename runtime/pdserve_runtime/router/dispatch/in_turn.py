@@ -75,7 +75,7 @@ class InTurnDispatch(Dispatch):
         try:
             if route.prefill and not self._lease:
                 self._lease = LeaseRequest(route.prefill, route.identity)
-                if rejection := await self._prefill(self._lease):
+                if rejection := await self._prefill(self._lease, route):
                     return rejection
             fields = {TRANSFER_FIELD: self._lease.params} if self._lease else {}
             return await self.request.decode(route, fields, take_lease)
@@ -90,10 +90,12 @@ class InTurnDispatch(Dispatch):
             self._releases.start(self._lease)
             self._lease = None
 
-    async def _prefill(self, lease: LeaseRequest) -> web.Response | None:
+    async def _prefill(self, lease: LeaseRequest, route: Route) -> web.Response | None:
         """Asks for the lease. Returns the pod's answer if it rejects the request as bad."""
         wish = TransferParams(do_remote_decode=True, do_remote_prefill=False, lease_name=lease.name)
         pod, fields = lease.pod, _ONE_TOKEN | {TRANSFER_FIELD: wish}
+        if route.abilities.prefills_resumes:
+            fields |= self.request.resume_fields()
         with pod.busy():
             async with self.request.post(pod, pod.incarnation, fields) as answer:
                 if answer.status != 200:

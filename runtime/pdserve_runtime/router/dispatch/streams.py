@@ -3,12 +3,17 @@
 from pdserve_runtime.router.legs import LostError, pod_error
 from pdserve_runtime.web.at_once import reschedule_error
 from pdserve_runtime.web.errors import HttpError
-from pdserve_runtime.web.resume import END_NOTE, ERROR_NOTE, Resume
+from pdserve_runtime.web.resume import END_NOTE, ERROR_NOTE, OPAQUE_NOTE, Resume
 from pdserve_runtime.web.sse import END_OF_STREAM
 
 _CLOSING_NOTES = (END_NOTE, ERROR_NOTE)
 _LINES = 3  # each event has a note, a data line and an empty line
 _ERROR = b'data: {"error"'
+# A stream of the Responses API has no [DONE].
+_LAST_EVENTS = (
+    END_OF_STREAM.strip(),
+    *(b"event: response." + end for end in (b"completed", b"incomplete", b"failed")),
+)
 
 
 class Transcript:
@@ -22,8 +27,13 @@ class Transcript:
 
     @property
     def tokens(self) -> int:
-        """How many tokens the notes name. In a note, a space precedes each token and each end."""
-        return self._notes.count(b" ") - self._notes.count(b".")
+        """How many tokens the notes name. In a note, a space precedes each token and each sign."""
+        count = self._notes.count
+        return count(b" ") - count(b".") - 2 * count(b"-") + count(OPAQUE_NOTE)
+
+    @property
+    def is_resumable(self) -> bool:
+        return bool(self._origin) and OPAQUE_NOTE not in self._notes
 
     def begin_leg(self, origin: str) -> None:
         self._origin, self._held = origin, b""
@@ -76,7 +86,7 @@ class PlainEvents:
             elif error := reschedule_error(event):
                 self._error = error
             else:
-                self.complete = event.strip() == END_OF_STREAM.strip()
+                self.complete = event.lstrip().startswith(_LAST_EVENTS)
                 passed.append(event + b"\n\n")
         self.tokens += len(passed)
         return b"".join(passed)

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from pdserve_runtime.sidecar.fields import NAMES_CACHED_MEDIA, as_list, check_media_url, unsupported
 from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.errors import HttpError
 
 _REFUSED = {
     "suffix": "FastDeploy takes it for internal fields of the request",
     "chat_template": "it would run a client's program in the pod",
-    "mm_hashes": "it would name the cached images of other requests",
+    "mm_hashes": NAMES_CACHED_MEDIA,
 }
 # FastDeploy also copies each key of chat_template_kwargs into the request's internal fields.
 _TEMPLATE_SWITCHES = (
@@ -23,31 +24,23 @@ _MEDIA_TYPES = ("image_url", "video_url")
 def check_fields(body: Json, vocabulary: int) -> None:
     for field, cause in _REFUSED.items():
         if body.get(field):
-            raise _unsupported(field, cause)
+            raise unsupported(field, cause)
     if isinstance(switches := body.get("chat_template_kwargs"), dict):
         for name in switches.keys() - _TEMPLATE_SWITCHES:
             known = ", ".join(_TEMPLATE_SWITCHES)
-            raise _unsupported(f"chat_template_kwargs.{name[:64]}", f"only {known} are")
+            raise unsupported(f"chat_template_kwargs.{name[:64]}", f"only {known} are")
     for path, part in _content_parts(body):
         _check_part(path, part)
     for field in _TOKEN_ID_FIELDS:
         _check_token_ids(field, body.get(field), vocabulary)
-    if not all(isinstance(prompt, str) for prompt in _as_list(body.get("prompt"))):
+    if not all(isinstance(prompt, str) for prompt in as_list(body.get("prompt"))):
         _check_token_ids("prompt", body["prompt"], vocabulary)
 
 
-def _unsupported(field: str, cause: str) -> HttpError:
-    return HttpError(400, f"{field} is not supported: {cause}", param=field, code="unsupported")
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
 def _content_parts(body: Json) -> Iterator[tuple[str, Json]]:
-    for index, message in enumerate(_as_list(body.get("messages"))):
+    for index, message in enumerate(as_list(body.get("messages"))):
         content = message.get("content") if isinstance(message, dict) else None
-        for position, part in enumerate(_as_list(content)):
+        for position, part in enumerate(as_list(content)):
             if isinstance(part, dict):
                 yield f"messages[{index}].content[{position}]", part
 
@@ -56,22 +49,19 @@ def _check_part(path: str, part: Json) -> None:
     if (kind := part.get("type")) == "text":
         return
     if kind not in _MEDIA_TYPES:
-        raise _unsupported(f"{path}.type", f"only text, {' and '.join(_MEDIA_TYPES)} are")
+        raise unsupported(f"{path}.type", f"only text, {' and '.join(_MEDIA_TYPES)} are")
     if part.get("uuid") is not None:
-        raise _unsupported(f"{path}.uuid", _REFUSED["mm_hashes"])
-    match part.get(kind):
-        case {"url": str(url)} if url.startswith("data:"):
-            return
-    cause = "the pod fetches no address and reads no file for a client; send a data: URL"
-    raise _unsupported(f"{path}.{kind}", cause)
+        raise unsupported(f"{path}.uuid", NAMES_CACHED_MEDIA)
+    media = part.get(kind)
+    check_media_url(f"{path}.{kind}", media.get("url") if isinstance(media, dict) else None)
 
 
 def _check_token_ids(field: str, value: Any, vocabulary: int) -> None:
     """An id outside the vocabulary would reach the GPU, and end every request of its batch."""
-    ids = [one for item in _as_list(value) for one in (item if type(item) is list else (item,))]
+    ids = [one for item in as_list(value) for one in (item if type(item) is list else (item,))]
     if not ids:
         return
     if not vocabulary:
-        raise _unsupported(field, "token ids need vocab_size in the model's config.json")
+        raise unsupported(field, "token ids need vocab_size in the model's config.json")
     if set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= vocabulary:
         raise HttpError(400, f"{field} must hold token ids from 0 to {vocabulary - 1}", param=field)

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
+from pdserve_runtime.sidecar.processes import Process
+
 log = logging.getLogger(__name__)
 
 _EVERY_SECONDS = 0.5
@@ -40,7 +42,7 @@ class LogFiles:
         self._positions: dict[int, _Position] = {}  # by inode, which outlasts rotation and links
         self._copying = threading.Lock()
         self._first = True
-        self.last_error = ""
+        self._last_error = ""
 
     async def follow(self) -> NoReturn:
         try:
@@ -50,6 +52,13 @@ class LogFiles:
         finally:
             self.copy(last_words=True)
 
+    def begin_run(self, server: Process) -> None:
+        self._last_error = ""
+
+    def last_error(self) -> str:
+        self.copy(last_words=True)
+        return self._last_error
+
     def stop_quoting(self) -> None:
         self.copy(last_words=True)
         with self._copying:
@@ -57,7 +66,7 @@ class LogFiles:
             self._served_mark.touch()
             if self._quoting:
                 log.info("the files in %s may quote prompts, so their copy ends here", self._folder)
-            self._quoting, self.last_error = False, ""
+            self._quoting, self._last_error = False, ""
 
     def copy(self, *, last_words: bool = False) -> None:
         with self._copying:
@@ -86,7 +95,7 @@ class LogFiles:
                         sys.stdout.buffer.write(b"[%s] %s\n" % (name, line))
                     if _ERROR.match(line):
                         quote = (name + b": " + line[-300:]).decode(errors="replace")
-                        self.last_error = quote if self._quoting else f"in {path}"
+                        self._last_error = quote if self._quoting else f"in {path}"
 
 
 def _lines(file: BinaryIO, position: _Position, quiet: bool) -> bytes:

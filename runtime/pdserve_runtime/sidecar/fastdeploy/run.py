@@ -1,13 +1,13 @@
 """Tells when FastDeploy's cache is ready, and when one of its cache messagers has died."""
 
-import json
+import asyncio
 import os
 import struct
 from itertools import pairwise
 from pathlib import Path
 
 from pdserve_runtime.checkpoint.files import read_json
-from pdserve_runtime.checkpoint.hashing import digest
+from pdserve_runtime.checkpoint.hashing import digest_json
 from pdserve_runtime.contract import POD_IP_ENV, CacheStatus, PushAddress
 from pdserve_runtime.contract.fastdeploy import (
     FASTDEPLOY_BLOCK_SIZE,
@@ -15,7 +15,8 @@ from pdserve_runtime.contract.fastdeploy import (
     FastDeploySettings,
 )
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.sidecar.fastdeploy.identity import Checkpoint
+from pdserve_runtime.sidecar.checkpoint import Checkpoint
+from pdserve_runtime.sidecar.engine_api import EngineApi
 from pdserve_runtime.sidecar.processes import Process, command_lines
 from pdserve_runtime.sidecar.run import EngineRun
 from pdserve_runtime.sidecar.state import SidecarState
@@ -25,27 +26,27 @@ _HEALTH_MEANINGS = {304: "its weights are not in place", 404: "its worker's hear
 
 
 class FastDeployRun(EngineRun):
-    _health_meanings = _HEALTH_MEANINGS
+    _HEALTH_MEANINGS = _HEALTH_MEANINGS
 
     def __init__(
         self,
         settings: FastDeploySettings,
-        checkpoint: Checkpoint,
         state: SidecarState,
+        api: EngineApi,
         server: Process,
+        checkpoint: Checkpoint,
     ) -> None:
-        super().__init__(state, server)
-        self._settings, self._checkpoint = settings, checkpoint
+        super().__init__(state, api, server, checkpoint)
+        self._settings = settings
         self._started = server.start_time  # read once, since the clock may be set later
         self._messagers: dict[int, Process] = {}  # by rank
         self.vocabulary = 0  # how many token ids the model has; 0 if its config does not say
 
-    def _read_checkpoint(self) -> None:
-        identity = self._checkpoint.identity()
-        self.vocabulary = _vocabulary(Path(self._settings.model_folder))
-        self._cache = CacheStatus(
+    async def _describe_cache(self, identity: dict[str, str]) -> CacheStatus:
+        self.vocabulary = await asyncio.to_thread(_vocabulary, Path(self._settings.model_folder))
+        return CacheStatus(
             incarnation=self._state.incarnation,
-            fingerprint=digest([json.dumps(identity).encode()]),
+            fingerprint=digest_json(identity),
             identity=identity,
             dtype=identity["cache.dtype"],
             block_size=FASTDEPLOY_BLOCK_SIZE,
@@ -56,12 +57,6 @@ class FastDeployRun(EngineRun):
                 rdma_ports=self._settings.rdma_ports,
             ),
         )
-
-    def _checkpoint_stage(self) -> str:
-        return self._checkpoint.stage
-
-    def _confirm_checkpoint(self) -> None:
-        self._checkpoint.confirm()
 
     def _why_no_cache(self) -> str | None:
         port, ranks = self._settings.ports.engine_queue, self._settings.ranks

@@ -19,18 +19,18 @@ DONE = b"data: [DONE]\n\n"
     ],
 )
 def test_only_a_chunk_that_the_client_did_not_ask_for_is_dropped(options, sent, passed):
-    meter = Meter({"stream": True, "stream_options": options})
+    meter = Meter("/v1/completions", {"stream": True, "stream_options": options})
     assert (meter.read_events(sent), meter.usage) == (passed, Usage(3, 4))
 
 
 def test_the_usage_of_each_choice_is_added_up_and_its_prompt_counts_once():
-    meter = Meter({"stream": True, "n": 2})
+    meter = Meter("/v1/completions", {"stream": True, "n": 2})
     assert (meter.read_events(USAGE + TEXT + USAGE), meter.usage) == (TEXT, Usage(3, 8))
 
 
 @pytest.mark.parametrize("body", [{}, {"stream": "yes"}, {"stream": True, "stream_options": 7}])
 def test_a_whole_or_malformed_request_reaches_its_pod_unchanged(body):
-    assert Meter(body).fields == {}
+    assert Meter("/v1/completions", body).fields == {}
 
 
 def test_the_choice_of_a_pod_reveals_no_prompt_of_another_salt():

@@ -9,7 +9,7 @@ import pytest
 
 from pdserve_runtime.contract.fastdeploy import FASTDEPLOY_MODULE, FastDeploySettings
 from pdserve_runtime.errors import FatalError
-from pdserve_runtime.sidecar.fastdeploy.identity import Checkpoint
+from pdserve_runtime.sidecar.fastdeploy.identity import FastDeployCheckpoint
 from pdserve_runtime.sidecar.model_files import changed_between
 from tests.support.fastdeploy_pods import fastdeploy_config
 
@@ -44,7 +44,7 @@ def checkpoint(folder, *args):
     config = fastdeploy_config(folder, "decode", speculative={"method": "mtp"})
     server = SimpleNamespace(alive=True, start_time=time.time())
     words = ["tini", "--", "python", "-m", FASTDEPLOY_MODULE, *map(str, args), ""]
-    return Checkpoint(config, FastDeploySettings(**config.engine_settings), server, words)
+    return FastDeployCheckpoint(config, FastDeploySettings(**config.engine_settings), server, words)
 
 
 def identity(folder, *args):

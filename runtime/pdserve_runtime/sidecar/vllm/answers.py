@@ -1,0 +1,81 @@
+"""The parts of vLLM's answers that the sidecar reads."""
+
+import re
+
+import msgspec
+
+from pdserve_runtime.checkpoint.hashing import digest
+from pdserve_runtime.web.bodies import Json
+
+ABORTED = "abort"  # the finish_reason of an answer that a stopping engine has cut short
+# Generated text cannot match this pattern, because its quotes are escaped.
+_TOKEN_IDS = re.compile(rb'token_ids":\[[\d,]*\]')
+
+
+class _Choice(msgspec.Struct):
+    finish_reason: str | None = None
+    prompt_token_ids: list[int] | None = None
+    token_ids: list[int] | None = None
+
+
+class Timings(msgspec.Struct):
+    queue_time_ms: float | None = None
+    time_to_first_token_ms: float | None = None  # from the end of the queue
+    generation_time_ms: float | None = None  # from the first token to the last
+
+
+class _PromptDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class Problem(msgspec.Struct):
+    message: str = ""
+    param: str | None = None
+    code: int | str | None = None
+
+
+class Answer(msgspec.Struct):
+    """A whole answer, or one chunk of a stream."""
+
+    id: str = ""
+    created: int = 0
+    model: str = ""
+    choices: list[_Choice] = []
+    prompt_token_ids: list[int] | None = (
+        None  # a chat has them here, and a completion in its choice
+    )
+    usage: _Usage | None = None
+    metrics: Timings | None = None
+    kv_transfer_params: Json | None = None
+    status: str | None = None  # only in the Responses API
+    error: Problem | None = None
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.prompt_token_ids or (self.choices and self.choices[0].prompt_token_ids) or []
+
+    @property
+    def tokens(self) -> list[int]:
+        return (self.choices and self.choices[0].token_ids) or []
+
+    @property
+    def cached_tokens(self) -> int:
+        details = self.usage and self.usage.prompt_tokens_details
+        return (details and details.cached_tokens) or 0
+
+    @property
+    def was_aborted(self) -> bool:
+        return self.status == "cancelled" or any(c.finish_reason == ABORTED for c in self.choices)
+
+
+def tokens_digest(tokens: list[int]) -> str:
+    return digest([msgspec.json.encode(tokens)])
+
+
+def without_token_ids(answer: bytes) -> bytes:
+    """Takes out the ids that the sidecar asked for, and the client did not."""
+    return _TOKEN_IDS.sub(b'token_ids":null', answer)

@@ -1,0 +1,114 @@
+"""The sidecar of vLLM: sorts each request into the prefill leg, the decode leg, or neither."""
+
+import time
+from pathlib import Path
+
+import msgspec
+from aiohttp import web
+
+from pdserve_runtime.contract import PodConfig
+from pdserve_runtime.contract.vllm import VllmSettings, flags_in
+from pdserve_runtime.process.lifecycle import read_settings
+from pdserve_runtime.sidecar.canary import Side
+from pdserve_runtime.sidecar.console import Console
+from pdserve_runtime.sidecar.engine import StockEngine
+from pdserve_runtime.sidecar.engine_api import EngineApi
+from pdserve_runtime.sidecar.leases import DISCARD_ROUTE, Claims, Grant, Leases, request_digest
+from pdserve_runtime.sidecar.processes import Process
+from pdserve_runtime.sidecar.proxy import pass_stream
+from pdserve_runtime.sidecar.vllm.answers import Answer
+from pdserve_runtime.sidecar.vllm.canary import VllmCanary
+from pdserve_runtime.sidecar.vllm.decode import Decode, Leg
+from pdserve_runtime.sidecar.vllm.fields import can_hand_off, engine_fields
+from pdserve_runtime.sidecar.vllm.identity import VllmCheckpoint
+from pdserve_runtime.sidecar.vllm.prefill import Prefill
+from pdserve_runtime.sidecar.vllm.resume import engine_resumes, is_resumable, resumed_body
+from pdserve_runtime.sidecar.vllm.run import VllmRun
+from pdserve_runtime.web.bodies import Json, raw_body
+from pdserve_runtime.web.errors import HttpError, overloaded
+from pdserve_runtime.web.handoff import read_transfer_params
+from pdserve_runtime.web.resume import NOTES_HEADER, read_resume
+from pdserve_runtime.web.sse import EVENT_STREAM
+from pdserve_runtime.web.tracing import COMPLETION_ROUTES, RESPONSES_ROUTE
+
+_KEEP_ALIVE_SECONDS = 2  # vLLM closes an idle connection after 5 s
+_REQUEST_LOGS = ("[serving.py:", "VLLMValidationError")
+_AFTERSHOCKS = ("See root cause above", "EngineDeadError", "See stack trace", "CancelledError")
+
+
+class VllmPod(StockEngine):
+    def __init__(self, config: PodConfig) -> None:
+        self._settings = settings = read_settings(VllmSettings, config)
+        super().__init__(
+            config,
+            settings,
+            EngineApi("vLLM", settings.ports.api, _KEEP_ALIVE_SECONDS),
+            Console(Path(settings.console_file), harmless=_REQUEST_LOGS, aftershocks=_AFTERSHOCKS),
+            metrics_port=settings.ports.metrics,
+            marks={"serve", f"--port={settings.ports.api}"},
+        )
+        self.state.capacity = config.max_sequences + settings.max_waiting
+        self._leases = Leases(config, self.state, self._peers)
+        self._claims = Claims(config, self.state, self._peers)
+        self._prefill = Prefill(self._api, self._leases, settings.lease_seconds)
+        self._decode = Decode(self._api, self.state, self._claims, self._is_stuck)
+
+    def routes(self) -> list[web.RouteDef]:
+        if self._config.role == "prefill":
+            return [*super().routes(), *self._leases.routes()]
+        return [*super().routes(), web.post(DISCARD_ROUTE, self._discard)]
+
+    def _begin_run(self, server: Process, words: list[str]) -> VllmRun:
+        self._resumes = engine_resumes(words, self._settings.model_folder)
+        self._parses_tools = any(flag.may_be("--tool-call-parser") for flag in flags_in(words))
+        checkpoint = VllmCheckpoint(self._config, self._settings, server, words)
+        self._run = VllmRun(self._settings, self.state, self._api, server, checkpoint)
+        return self._run
+
+    async def _prove(self, prefill: Side, decode: Side) -> str | None:
+        return await VllmCanary(self._api, self._claims, prefill).prove()
+
+    async def _answer(self, request: web.Request, body: Json) -> web.StreamResponse:
+        path, fields = request.path, engine_fields(body)
+        transfer, begun, resumed = read_transfer_params(body), read_resume(body), None
+        # A 429 leaves the lease alone, since the router may take it to another pod.
+        if self.state.is_full and not begun:
+            raise overloaded(f"this pod holds its limit of {self.state.capacity} requests")
+        if path not in COMPLETION_ROUTES:
+            return await self._pass_on(request, fields)
+        with_notes = NOTES_HEADER in request.headers and bool(fields.get("stream"))
+        with_notes = with_notes and self._resumes and is_resumable(fields)
+        if begun:
+            fields, resumed = await resumed_body(
+                self._api, fields, *begun, self._config.model.adapters
+            )
+        if transfer.do_remote_decode and self._config.role == "prefill":
+            if fields.get("tools") and not self._parses_tools:  # only decode needs a parser
+                fields["tool_choice"] = "none"
+            digest = request_digest(path, body)
+            return await self._prefill.lease(path, fields, transfer.lease_name, digest)
+        leg = Leg(request, fields, with_notes or bool(resumed), resumed)
+        if transfer.do_remote_prefill and can_hand_off(fields):
+            return await self._decode.hand_off(leg, transfer, request_digest(path, body))
+        return await self._decode.answer(leg)
+
+    async def _pass_on(self, request: web.Request, body: Json) -> web.StreamResponse:
+        async with self._api.post(request.path, body) as answer:
+            if answer.content_type == EVENT_STREAM:
+                return await pass_stream(request, answer)
+            data = await answer.read()
+        is_response = (request.path, answer.status) == (RESPONSES_ROUTE, 200)
+        if is_response and self._api.read(data, Answer).was_aborted:
+            raise HttpError(502, "vLLM cut the answer short")
+        return web.json_response(body=data, status=answer.status)
+
+    async def _discard(self, request: web.Request) -> web.Response:
+        try:
+            grant = msgspec.json.decode(raw_body(request), type=Grant)
+        except msgspec.DecodeError as error:
+            raise HttpError(400, f"the body is not a lease: {error}") from error
+        await self._decode.discard(grant)
+        return web.Response(status=204)
+
+    def _is_stuck(self) -> bool:
+        return time.monotonic() - self._run.no_pull_at > self._settings.lease_seconds

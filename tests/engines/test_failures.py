@@ -1,0 +1,55 @@
+"""Pods that differ, freeze or die. Each test starts an engine of its own."""
+
+import pytest
+
+from tests.support.pods import Router, counted
+from tests.support.vllm_pods import answer_of, canary, secret
+from tests.support.vllm_weights import with_noise
+
+pytestmark = pytest.mark.own_engines
+
+
+def differences(first, second):
+    ours, theirs = (pod.status().cache.identity for pod in (first, second))
+    return {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
+
+
+@pytest.mark.parametrize("item", ["weights", "cache.blockSize"])
+def test_a_prefill_pod_that_differs_gives_no_kv(pair, new_pod, model, tmp_path, keep, item):
+    other = {"cache": {"blockSize": 32}}
+    if item == "weights":
+        other = {"model": with_noise(model, tmp_path / "other")}
+    prefill, decode = keep(new_pod(role="prefill", **other)).wait_ready(), pair.decode
+    assert differences(prefill, decode) == {item}
+    assert canary(prefill, decode).error == "their fingerprints differ"
+
+    body, before = secret("tomato"), decode.status()
+    router = keep(Router(prefill, decode)).wait_pods(prefill, decode)
+    assert "tomato" in answer_of(router.post(**body)) and router.counts() == {"recomputes": 1}
+    assert "tomato" in answer_of(decode.post(**body, kv_transfer_params=prefill.ticket(body)))
+    assert (counted(decode, before).pulls_done, counted(decode, before).pulls_failed) == (0, 1)
+
+
+def test_a_frozen_engine_is_replaced_and_its_lease_is_void(pair, new_pod, keep):
+    prefill = keep(new_pod(role="prefill", settings={"frozen_seconds": 20})).wait_ready()
+    body, first = secret("rabbit"), prefill.status()
+    ticket = prefill.ticket(body)
+    with prefill.frozen():
+        assert prefill.wait_cause().reason == "EngineFrozen"
+        assert prefill.engine.wait(60) != 0 and prefill.status().cache is None
+        prefill.end_container()
+    prefill.start_engine()
+    second = prefill.wait_ready().status()
+    assert second.cache.incarnation != first.cache.incarnation
+    assert (second.cause, second.counters.engine_restarts) == (None, 1)
+
+    before = pair.decode.status()
+    assert "rabbit" in answer_of(pair.decode.post(**body, kv_transfer_params=ticket))
+    assert counted(pair.decode, before).pulls_failed == 1
+    assert canary(prefill, pair.decode).error is None
+
+
+def test_an_engine_that_cannot_start_says_why(new_pod, keep):
+    cause = keep(new_pod(args=["--no-such-flag"])).wait_cause()
+    assert cause.reason == "EngineExited"
+    assert "unrecognized arguments: --no-such-flag" in cause.message

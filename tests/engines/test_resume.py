@@ -1,0 +1,127 @@
+"""A plain text stream goes on at another pod from its token ids, and any other says why not."""
+
+import json
+
+import msgspec
+import pytest
+
+from pdserve_runtime.router.dispatch.streams import Transcript
+from pdserve_runtime.web.resume import NOTES_HEADER, ORIGIN_HEADER, RESUME_FIELD
+from tests.engines.conftest import ADAPTER
+from tests.support.pods import MODEL, Router, counted, events
+from tests.support.vllm_pods import chunks_of, text_of
+
+COUNTING = "one two three four five six seven eight nine ten, " * 3 + "one two three"
+# Each of these characters takes several tokens, and the model goes on with the pattern.
+WIDE = "鑫🦩 and " * 8
+GREEDY = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture
+def noted(pair):
+    """Asks decode for a stream with notes. Returns its origin and its events."""
+
+    def ask(path, body):
+        pair.decode.headers = {NOTES_HEADER: "1"}
+        response = pair.decode.post(path, **body)
+        pair.decode.headers = {}
+        assert response.status_code == 200, response.text
+        return response.headers[ORIGIN_HEADER], response.content.split(b"\n\n")[:-1]
+
+    return ask
+
+
+def carried_on(noted, path, body, leg, cuts):
+    """What a client gets of a stream that breaks after each of `cuts` events in turn."""
+    transcript, received = Transcript(), b""
+    for cut in (*cuts, None):
+        origin, parts = leg
+        transcript.begin_leg(origin)
+        received += transcript.take(b"".join(part + b"\n\n" for part in parts[:cut]))
+        if transcript.complete:
+            break
+        # The router names no model once a stream has begun.
+        again = body | {
+            "model": None,
+            RESUME_FIELD: msgspec.to_builtins(transcript.resume(), str_keys=True),
+        }
+        leg = noted(path, again)
+    return [json.loads(part[6:]) for part in received.split(b"\n\n")[:-2]]
+
+
+def summary(chunks):
+    usage = [chunks[-1]["usage"][name] for name in ("prompt_tokens", "completion_tokens")]
+    heads = {(chunk["id"], chunk["created"], chunk["model"]) for chunk in chunks}
+    return text_of(chunks), usage, heads, str(chunks).count("'role'")
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/v1/completions", {"prompt": WIDE, "max_tokens": 9}),
+        ("/v1/completions", {"prompt": COUNTING}),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": "The capital of France?"}], "max_tokens": 4},
+        ),
+    ],
+    ids=["wide-characters", "default-limit", "chat"],
+)
+def test_a_stream_is_the_same_wherever_it_breaks(noted, path, fields):
+    body = GREEDY | fields
+    leg = noted(path, body)
+    expected = summary(carried_on(noted, path, body, leg, []))
+    assert fields.get("prompt") != WIDE or "🦩" in expected[0]
+    for cut in range(1, min(8, len(leg[1]) - 2)):
+        assert summary(carried_on(noted, path, body, leg, [cut])) == expected
+    assert summary(carried_on(noted, path, body, leg, [1, 2, 1])) == expected
+
+
+def test_a_stream_of_an_adapter_goes_on_with_that_adapter(noted):
+    body = GREEDY | {"prompt": "Once upon a time, in a land far away,", "max_tokens": 6}
+    legs = {name: noted("/v1/completions", body | {"model": name}) for name in (MODEL, ADAPTER)}
+    base, whole = (carried_on(noted, "/v1/completions", body, leg, []) for leg in legs.values())
+    broken = carried_on(noted, "/v1/completions", body, legs[ADAPTER], [1])
+    assert text_of(broken) == text_of(whole) != text_of(base)
+
+
+def broken_stream(pair, keep, path, body):
+    """The chunks of a stream whose decode pod is killed after the first, and the router."""
+    lost = keep(pair.decode.twin()).wait_ready()
+    router = keep(Router(pair.prefill, lost, spare := keep(pair.decode.twin())))
+    spare.wait_ready()
+    router.wait_pods(pair.prefill, lost, spare)
+    before = {pod: pod.status() for pod in (lost, spare)}
+    with pair.decode.switched("hold-stream"):
+        stream = events(router.post(path, **body))
+        chunks = [next(stream), next(stream)]
+        lost, spare = sorted(before, key=lambda pod: -counted(pod, before[pod]).pulls_done)
+        lost.process.kill()
+        lost.process.wait(30)
+    return [*chunks, *stream], router, counted(spare, before[spare])
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/v1/completions", {"prompt": COUNTING, "return_token_ids": True}),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": f"Go on: {COUNTING}"}], "ignore_eos": True},
+        ),
+    ],
+    ids=["completion", "chat"],
+)
+def test_the_router_moves_a_stream_and_its_kv_to_another_pod(pair, keep, path, fields):
+    body = GREEDY | {"max_tokens": 24} | fields
+    expected = chunks_of(pair.router.post(path, **body))
+    chunks, router, spare = broken_stream(pair, keep, path, body)
+    assert summary(chunks)[:2] == summary(expected)[:2] and len(summary(chunks)[2]) == 1
+    assert router.counts() == {"resumes": 1} and (spare.pulls_done, spare.pulls_failed) == (1, 0)
+
+
+def test_a_stream_with_state_in_the_engine_ends_in_stream_lost(pair, keep):
+    body = GREEDY | {"prompt": COUNTING, "max_tokens": 24, "presence_penalty": 0.1}
+    chunks, router, _ = broken_stream(pair, keep, "/v1/completions", body)
+    assert chunks[-1]["error"]["code"] == "stream_lost" and router.counts() == {"failures": 1}
