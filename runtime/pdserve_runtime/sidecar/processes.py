@@ -1,4 +1,4 @@
-"""Finds another container's processes, from the files of /proc that need no right to trace."""
+"""Finds another container's processes in /proc, with no capability."""
 
 import json
 import os
@@ -34,6 +34,20 @@ class Process(NamedTuple):
             return int(status.partition(b"\nUid:")[2].split()[0])
         return None
 
+    @property
+    def is_on_our_network(self) -> bool:
+        """Outside a pod, the engine of some container may have the same port as ours."""
+        with suppress(OSError):  # the kernel does not tell of another user's process
+            return (_PROC / str(self.pid) / "ns/net").samefile(_PROC / "self/ns/net")
+        return True
+
+    def read_file(self, path: str) -> str | None:
+        """A file of the process's own container. Only the same user may read it this way."""
+        start = "root" if path.startswith("/") else "cwd"
+        with suppress(OSError):
+            return (_PROC / str(self.pid) / start / path.lstrip("/")).read_text(errors="replace")
+        return None
+
     def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
             if self.alive:
@@ -59,7 +73,7 @@ def find_server(
     forks = [
         (process, words)
         for process, words in command_lines()
-        if marks <= set(words) and process.start_ticks >= since_ticks
+        if marks <= set(words) and process.start_ticks >= since_ticks and process.is_on_our_network
     ]
     found = min(forks, key=lambda fork: (fork[0].start_ticks, fork[0].pid), default=None)
     if found:

@@ -1,6 +1,7 @@
 """What vLLM reads as it starts, and the settings that decide its KV."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from pdserve_runtime.checkpoint.files import invalid
@@ -35,8 +36,13 @@ class VllmCheckpoint(Checkpoint):
         return Sources(
             visible_folder(settings.model_folder),
             {name: visible_folder(folder) for name, folder in folders.items()},
-            {flag: override_source(flag, value) for flag, value in self._files.items()},
+            {flag: self._source(flag, value) for flag, value in self._files.items()},
         )
+
+    def _source(self, flag: str, value: str) -> Path | str:
+        """A chat template may be one of the image's own, so it is read as the engine sees it."""
+        text = self._server.read_file(value) if flag == "--chat-template" else None
+        return override_source(flag, value) if text is None else text
 
     def _settings_in_force(self, model: dict[str, Any]) -> dict[str, str]:
         if model.get("is_encoder_decoder"):

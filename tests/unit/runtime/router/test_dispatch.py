@@ -124,7 +124,8 @@ def test_a_stream_is_not_carried_on_unless_the_pod_says_it_can_be(dispatch):
 def test_a_stream_is_carried_on_from_its_notes_if_the_pod_says_it_can_be(dispatch):
     prefill, decode = novel_pair(dispatch=dispatch, resumesStreams=True)
     parts = iter([":0 17\ndata: {}\n\n", ":end\ndata: [DONE]\n\n"])
-    decode.answer = lambda: web.Response(text=next(parts), content_type="text/event-stream")
+    headers = {"Content-Type": "text/event-stream", "X-Pdserve-Origin": "e30="}
+    decode.answer = lambda: web.Response(body=next(parts).encode(), headers=headers)
     assert ask(prefill, decode, stream=True) == (
         200,
         "data: {}\n\ndata: [DONE]\n\n",
