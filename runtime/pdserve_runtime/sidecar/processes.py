@@ -86,7 +86,7 @@ def command_lines() -> Iterator[tuple[Process, list[str]]]:
         with suppress(OSError):
             if process := _process(pid):
                 text = (_PROC / str(pid) / "cmdline").read_text(errors="replace")
-                yield process, text.split("\0")
+                yield process, text.removesuffix("\0").split("\0")
 
 
 def _process(pid: int) -> Process | None:
