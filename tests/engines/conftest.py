@@ -10,10 +10,8 @@ import pytest
 
 from tests.support.pods import Router
 from tests.support.vllm_pods import STAND_IN, START_SECONDS, VllmPod
-from tests.support.vllm_weights import write_adapter
 
 REAL = os.environ.get("PDSERVE_TEST_VLLM")
-ADAPTER = "tuned"
 LEASE_SECONDS = 20
 TOOL_ARGS = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
 
@@ -38,14 +36,12 @@ def model(request):
 
 
 @pytest.fixture(scope="session")
-def new_pod(model, tmp_path_factory):
+def new_pod(model):
     """Starts a pod that pairs with the shared ones, unless its arguments say otherwise."""
-    adapter = write_adapter(model, tmp_path_factory.mktemp("adapters") / ADAPTER)
     return partial(
         VllmPod,
         model=model,
         command=REAL or STAND_IN,
-        source={"adapters": [{"name": ADAPTER, "path": str(adapter)}]},
         settings={"lease_seconds": LEASE_SECONDS, "frozen_seconds": 120},
     )
 

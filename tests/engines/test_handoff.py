@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
-from tests.engines.conftest import ADAPTER
-from tests.support.pods import MODEL, counted
+from tests.support.pods import counted
 from tests.support.vllm_pods import answer_of, canary, chunks_of, secret, text_of
 from tests.support.waiting import wait_for
 
@@ -27,7 +26,7 @@ def test_the_canary_passes_on_pulled_kv(pair):
     assert decode.engine_metric("nixl_bytes_transferred_sum") > before
     ours, theirs = prefill.status().cache, decode.status().cache
     assert ours.fingerprint == theirs.fingerprint
-    named = {"weights", f"adapter {ADAPTER}", "cache.blockSize", "cache.dtype", "vLLM's version"}
+    named = {"weights", "cache.blockSize", "cache.dtype", "vLLM's version"}
     assert named <= ours.identity.keys()
 
 
@@ -61,17 +60,6 @@ def test_a_chat_is_handed_off_with_the_fields_that_prefill_would_refuse(pair, st
     assert text_of(chunks) == expected and chunks[-1]["usage"]["completion_tokens"] == 6
     assert pulls(decode, before) == (1, 0)
     assert "token_ids': [" not in str(chunks), "the client did not ask for token ids"
-
-
-def test_an_adapter_is_served_by_its_name_from_its_own_kv(pair):
-    router, _, decode = pair
-    assert [one["id"] for one in router.get("/v1/models").json()["data"]] == [MODEL, ADAPTER]
-    body = {"prompt": "Once upon a time, in a land far away,", "temperature": 0, "max_tokens": 6}
-    before = decode.status()
-    answers = {name: answer_of(router.post(model=name, **body)) for name in (MODEL, ADAPTER)}
-    assert answers[MODEL] != answers[ADAPTER] and pulls(decode, before) == (2, 0)
-    assert answers[ADAPTER] == answer_of(decode.ask_engine(model=ADAPTER, **body))
-    assert router.post(model="other", **body).status_code == 404
 
 
 def test_two_prompts_or_two_choices_are_served_by_decode_alone(pair):

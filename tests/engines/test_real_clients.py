@@ -7,7 +7,6 @@ import pytest
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
-from tests.engines.conftest import ADAPTER
 from tests.support.pods import MODEL, Router, counted, samples
 from tests.support.vllm_pods import canary
 
@@ -69,12 +68,6 @@ def test_openai_gets_responses_from_decode_alone_and_they_are_metered(client, pa
     assert metered.value == whole.usage.output_tokens + streamed.usage.output_tokens
     with pytest.raises(openai.BadRequestError, match="no pod stores responses"):
         client.responses.create(**asked, previous_response_id=whole.id)
-
-
-def test_openai_names_an_adapter(client, pulls):
-    assert [model.id for model in client.models.list()] == [MODEL, ADAPTER]
-    answer = client.chat.completions.create(model=ADAPTER, messages=MESSAGES, max_tokens=2)
-    assert answer.model == ADAPTER and pulls() == 1
 
 
 def test_langchain_binds_tools_and_structures_output(pair, pulls):

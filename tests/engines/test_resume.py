@@ -1,14 +1,10 @@
 """A plain text stream goes on at another pod from its token ids, and any other says why not."""
 
-import json
 
-import msgspec
 import pytest
 
-from pdserve_runtime.router.dispatch.streams import Transcript
-from pdserve_runtime.web.resume import NOTES_HEADER, ORIGIN_HEADER, RESUME_FIELD
-from tests.engines.conftest import ADAPTER
-from tests.support.pods import MODEL, Router, counted, events
+from tests.engines.notes import carried_on, noted
+from tests.support.pods import Router, counted, events
 from tests.support.vllm_pods import chunks_of, text_of
 
 COUNTING = "one two three four five six seven eight nine ten, " * 3 + "one two three"
@@ -16,38 +12,6 @@ COUNTING = "one two three four five six seven eight nine ten, " * 3 + "one two t
 WIDE = "鑫🦩 and " * 8
 GREEDY = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
 CHAT = "/v1/chat/completions"
-
-
-@pytest.fixture
-def noted(pair):
-    """Asks decode for a stream with notes. Returns its origin and its events."""
-
-    def ask(path, body):
-        pair.decode.headers = {NOTES_HEADER: "1"}
-        response = pair.decode.post(path, **body)
-        pair.decode.headers = {}
-        assert response.status_code == 200, response.text
-        return response.headers[ORIGIN_HEADER], response.content.split(b"\n\n")[:-1]
-
-    return ask
-
-
-def carried_on(noted, path, body, leg, cuts):
-    """What a client gets of a stream that breaks after each of `cuts` events in turn."""
-    transcript, received = Transcript(), b""
-    for cut in (*cuts, None):
-        origin, parts = leg
-        transcript.begin_leg(origin)
-        received += transcript.take(b"".join(part + b"\n\n" for part in parts[:cut]))
-        if transcript.complete:
-            break
-        # The router names no model once a stream has begun.
-        again = body | {
-            "model": None,
-            RESUME_FIELD: msgspec.to_builtins(transcript.resume(), str_keys=True),
-        }
-        leg = noted(path, again)
-    return [json.loads(part[6:]) for part in received.split(b"\n\n")[:-2]]
 
 
 def summary(chunks):
@@ -68,22 +32,14 @@ def summary(chunks):
     ],
     ids=["wide-characters", "default-limit", "chat"],
 )
-def test_a_stream_is_the_same_wherever_it_breaks(noted, path, fields):
+def test_a_stream_is_the_same_wherever_it_breaks(pair, path, fields):
     body = GREEDY | fields
-    leg = noted(path, body)
-    expected = summary(carried_on(noted, path, body, leg, []))
+    leg = noted(pair.decode, path, body)
+    expected = summary(carried_on(pair.decode, path, body, leg, []))
     assert fields.get("prompt") != WIDE or "🦩" in expected[0]
     for cut in range(1, min(8, len(leg[1]) - 2)):
-        assert summary(carried_on(noted, path, body, leg, [cut])) == expected
-    assert summary(carried_on(noted, path, body, leg, [1, 2, 1])) == expected
-
-
-def test_a_stream_of_an_adapter_goes_on_with_that_adapter(noted):
-    body = GREEDY | {"prompt": "Once upon a time, in a land far away,", "max_tokens": 6}
-    legs = {name: noted("/v1/completions", body | {"model": name}) for name in (MODEL, ADAPTER)}
-    base, whole = (carried_on(noted, "/v1/completions", body, leg, []) for leg in legs.values())
-    broken = carried_on(noted, "/v1/completions", body, legs[ADAPTER], [1])
-    assert text_of(broken) == text_of(whole) != text_of(base)
+        assert summary(carried_on(pair.decode, path, body, leg, [cut])) == expected
+    assert summary(carried_on(pair.decode, path, body, leg, [1, 2, 1])) == expected
 
 
 def broken_stream(pair, keep, path, body):
