@@ -1,6 +1,5 @@
 """A plain text stream goes on at another pod from its token ids, and any other says why not."""
 
-
 import pytest
 
 from tests.engines.notes import carried_on, noted

@@ -170,6 +170,17 @@ def test_an_idle_engine_is_not_taken_for_a_frozen_one(tiny_model):
         assert (pod.status().phase, pod.status().cause) == ("Ready", None)
 
 
+@pytest.mark.parametrize(("seconds", "reason"), [("2", "EngineFrozen"), ("soon", "InvalidConfig")])
+def test_a_variable_sets_the_time_after_which_an_engine_is_frozen(
+    tiny_model, monkeypatch, seconds, reason
+):
+    with VllmPod(tiny_model, switches=["freeze"]) as pod:
+        pod.wait_ready().process.kill()
+        monkeypatch.setenv("PDSERVE_FROZEN_SECONDS", seconds)
+        pod.start_supervisor()
+        wait_for(lambda: f"ERROR supervisor: {reason}" in pod.log, reason, 50)
+
+
 def test_the_cause_of_a_death_is_told_and_quotes_no_prompt(tiny_model):
     with VllmPod(tiny_model) as pod:
         pod.wait_ready().restart_supervisor()

@@ -4,6 +4,7 @@ Code anywhere else asks an engine's abilities, so a new engine needs no edit the
 """
 
 import io
+import re
 import tokenize
 from typing import get_args
 
@@ -25,6 +26,23 @@ HELP_TEXTS = {
     "operator/pdserve_operator/api/spec.py",
     "runtime/pdserve_runtime/checkpoint/architecture.py",
 }
+# Our own pods give their metrics and fields the names that vLLM has made usual.
+FOLLOW_VLLMS_NAMES = {
+    *(
+        f"runtime/pdserve_runtime/builtin/server/{name}.py"
+        for name in ("timings", "rules", "unsupported")
+    ),
+    *(
+        f"runtime/pdserve_runtime/{name}.py"
+        for name in ("pod/metrics", "pod/probes", "web/handoff")
+    ),
+}
+OWN_MODULES = (
+    "operator/pdserve_operator/api/rules/NAME",
+    "operator/pdserve_operator/render/engines/NAME",
+    "runtime/pdserve_runtime/contract/NAME",
+    "runtime/pdserve_runtime/sidecar/NAME",
+)
 # The CLI checks the flags of an engine whose abilities say that it is embedded.
 EMBEDDED_FLAGS = "from pdserve_runtime.builtin.options import parse_options\n"
 
@@ -47,9 +65,19 @@ def test_no_other_module_names_an_engine(engine):
         path, text = str(file.relative_to(REPO)), file.read_text()
         if engine in path or path in TABLES:
             continue
+        if path in FOLLOW_VLLMS_NAMES:
+            text = re.sub(r"vLLM|vllm[:_]", "", text)
         if path in HELP_TEXTS:
             text = without_prose_strings(text)
         if path.startswith("operator/pdserve_cli/"):
             text = text.replace(EMBEDDED_FLAGS, "")
         found += [f"{path}: {line}" for line in text.splitlines() if engine in line.lower()]
     assert not found
+
+
+@pytest.mark.parametrize("engine", [name for name, can in ENGINES.items() if not can.embedded])
+def test_a_stock_engine_has_the_four_modules_that_contributing_names(engine):
+    files = [file for top in ("operator", "runtime") for file in (REPO / top).rglob("*.py")]
+    paths = [str(file.relative_to(REPO).with_suffix("")) for file in files]
+    modules = {re.sub(rf"{engine}(/.*)?$", "NAME", path) for path in paths if engine in path}
+    assert modules == set(OWN_MODULES)

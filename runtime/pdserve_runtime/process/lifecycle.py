@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import uvloop
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, PositiveFloat, RootModel, ValidationError
 
 from pdserve_runtime.contract import CONFIG_ENV, Failure, PodConfig
 from pdserve_runtime.errors import FatalError
@@ -29,6 +29,10 @@ def read_config(kind: type[Config]) -> Config:
 
 def read_settings(kind: type[Config], config: PodConfig) -> Config:
     return _parse(kind, json.dumps(config.engine_settings), f"{CONFIG_ENV}.engineSettings")
+
+
+def read_seconds(variable: str, default: float) -> float:
+    return _parse(RootModel[PositiveFloat], os.environ.get(variable, str(default)), variable).root
 
 
 def _parse(kind: type[Config], text: str, source: str) -> Config:

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from pdserve_runtime.contract import PodConfig
 from pdserve_runtime.contract.vllm import VllmSettings, flags_in
-from pdserve_runtime.process.lifecycle import read_settings
+from pdserve_runtime.process.lifecycle import read_seconds, read_settings
 from pdserve_runtime.sidecar.canary import Side
 from pdserve_runtime.sidecar.console import Console
 from pdserve_runtime.sidecar.engine import StockEngine
@@ -31,6 +31,7 @@ from pdserve_runtime.web.resume import NOTES_HEADER, read_resume
 from pdserve_runtime.web.sse import EVENT_STREAM
 from pdserve_runtime.web.tracing import COMPLETION_ROUTES, RESPONSES_ROUTE
 
+_FROZEN_ENV = "PDSERVE_FROZEN_SECONDS"
 _KEEP_ALIVE_SECONDS = 2  # vLLM closes an idle connection after 5 s
 _REQUEST_LOGS = ("[serving.py:", "VLLMValidationError")
 _AFTERSHOCKS = ("See root cause above", "EngineDeadError", "See stack trace", "CancelledError")
@@ -47,6 +48,7 @@ class VllmPod(StockEngine):
             metrics_port=settings.ports.metrics,
             marks={"serve", f"--port={settings.ports.api}"},
         )
+        self._frozen_seconds = read_seconds(_FROZEN_ENV, settings.frozen_seconds)
         self.state.capacity = config.max_sequences + settings.max_waiting
         self._leases = Leases(config, self.state, self._peers)
         self._claims = Claims(config, self.state, self._peers)
@@ -62,7 +64,7 @@ class VllmPod(StockEngine):
         self._resumes = engine_resumes(words, self._settings.model_folder)
         self._parses_tools = any(flag.may_be("--tool-call-parser") for flag in flags_in(words))
         checkpoint = VllmCheckpoint(self._config, self._settings, server, words)
-        self._run = VllmRun(self._settings, self.state, self._api, server, checkpoint)
+        self._run = VllmRun(self._frozen_seconds, self.state, self._api, server, checkpoint)
         return self._run
 
     async def _prove(self, prefill: Side, decode: Side) -> str | None:

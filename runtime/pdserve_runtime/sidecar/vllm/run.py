@@ -11,7 +11,6 @@ import msgspec
 
 from pdserve_runtime.checkpoint.hashing import digest_json
 from pdserve_runtime.contract import CacheStatus
-from pdserve_runtime.contract.vllm import VllmSettings
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.sidecar.checkpoint import Checkpoint
 from pdserve_runtime.sidecar.engine_api import EngineApi
@@ -39,14 +38,14 @@ class VllmRun(EngineRun):
 
     def __init__(
         self,
-        settings: VllmSettings,
+        frozen_seconds: float,
         state: SidecarState,
         api: EngineApi,
         server: Process,
         checkpoint: Checkpoint,
     ) -> None:
         super().__init__(state, api, server, checkpoint)
-        self._frozen_seconds = settings.frozen_seconds
+        self._frozen_seconds = frozen_seconds
         self._last: Reading | None = None
         self._quiet_seconds = 0.0  # how long the engine has been seen to do nothing
         self.no_pull_at = time.monotonic()  # when the engine was last seen with no pull under way
