@@ -52,7 +52,7 @@ class NamespaceCluster(Cluster):
 
     def load_vllm_image(self) -> None:
         folder, tag = private_build.install(), images.VLLM_TAG
-        with caching.locked(paths.BUILD / "lock"), step(f"Building and loading {tag} (2.7 GB)"):
+        with caching.locked(paths.BUILD / "lock"), step(f"Building and loading {tag} (3 GB)"):
             buildah.pack(folder, private_build.identity(), tag, ["vllm", "serve"])
             self._import(tag)
 
