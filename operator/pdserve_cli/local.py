@@ -68,7 +68,7 @@ def run(deployment: PDDeployment, port: int) -> None:
             Path(folder, "pod-key").write_text(pod_key + "\n")
             with ExitStack() as held:
                 plan = _plan(deployment, port, Path(folder), _port_finder(held, port))
-            asyncio.run(_serve(plan, pod_key))
+            asyncio.run(_serve(plan, pod_key, deployment.spec.startup_timeout_seconds))
     except LocalError as error:
         typer.echo(error, err=True)
         raise typer.Exit(1) from None
@@ -150,14 +150,14 @@ def _port_finder(held: ExitStack, router_port: int) -> Callable[[], int]:
     return lambda: int(held.enter_context(socket.create_server((HOST, 0))).getsockname()[1])
 
 
-async def _serve(plan: Plan, pod_key: str) -> None:
+async def _serve(plan: Plan, pod_key: str, canary_seconds: float) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
     async def route() -> None:
         """The router starts last, so that no request meets a pod that is not verified."""
-        await verify({one.name: one.port for one in plan.pods if one.port}, pod_key)
+        await verify({one.name: one.port for one in plan.pods if one.port}, pod_key, canary_seconds)
         await _until_one_ends(_run(plan.router), _announce(f"http://{HOST}:{plan.router.port}"))
 
     async def work() -> None:

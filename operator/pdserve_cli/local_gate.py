@@ -1,6 +1,7 @@
 """What the operator's gates do in a cluster, for the pods of `pdserve local`."""
 
 import asyncio
+import time
 from collections.abc import Mapping
 from itertools import cycle
 
@@ -13,13 +14,14 @@ from pdserve_operator.readiness.transfer_gate import differences
 from pdserve_runtime.contract import PodStatus
 
 HOST = "127.0.0.1"
+_RETRY_SECONDS = 1
 
 
 class LocalError(Exception):
     pass
 
 
-async def verify(ports: Mapping[str, int], pod_key: str) -> None:
+async def verify(ports: Mapping[str, int], pod_key: str, seconds: float) -> None:
     """Returns once every pod is ready, and has moved a canary with one of the other role."""
     async with aiohttp.ClientSession() as http:
         ready = await asyncio.gather(*(_ready(http, name, port) for name, port in ports.items()))
@@ -28,14 +30,28 @@ async def verify(ports: Mapping[str, int], pod_key: str) -> None:
         prefills, decodes = ([n for n in pods if pods[n].role == r] for r in ("prefill", "decode"))
         count = max(len(prefills), len(decodes))
         for _, prefill, decode in zip(range(count), cycle(prefills), cycle(decodes)):
-            urls = (URL.build(scheme="http", host=HOST, port=ports[n]) for n in (prefill, decode))
-            moved = await move_canary(http, next(urls), next(urls), pod_key)
-            if isinstance(moved, str) or moved.result.error:
-                cause = moved if isinstance(moved, str) else moved.result.error
-                raise LocalError(f"{decode} cannot pull a canary from {prefill}: {cause}")
-            why = moved.result.unchecked
-            verdict = f"is not checked: {why}" if why else "is verified"
-            typer.echo(f"The transfer from {prefill} to {decode} {verdict}")
+            await _move(http, {name: ports[name] for name in (prefill, decode)}, pod_key, seconds)
+
+
+async def _move(
+    http: aiohttp.ClientSession, pair: Mapping[str, int], pod_key: str, seconds: float
+) -> None:
+    """Asks again as the operator does, since on a slow machine a canary outlasts one request."""
+    prefill, decode = pair
+    source, sink = (URL.build(scheme="http", host=HOST, port=port) for port in pair.values())
+    deadline = time.monotonic() + seconds
+    while True:
+        moved = await move_canary(http, source, sink, pod_key)
+        if not isinstance(moved, str) and not moved.result.error:
+            break
+        cause = moved if isinstance(moved, str) else moved.result.error
+        message = f"{decode} cannot pull a canary from {prefill}: {cause}"
+        if time.monotonic() >= deadline:
+            raise LocalError(message)
+        typer.echo(f"{message}; trying again", err=True)
+        await asyncio.sleep(_RETRY_SECONDS)
+    verdict = f"is not checked: {why}" if (why := moved.result.unchecked) else "is verified"
+    typer.echo(f"The transfer from {prefill} to {decode} {verdict}")
 
 
 async def _ready(http: aiohttp.ClientSession, name: str, port: int) -> PodStatus:
