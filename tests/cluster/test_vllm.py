@@ -173,7 +173,7 @@ def test_a_rollout_to_other_weights_of_the_same_shape_mixes_and_loses_nothing(se
     answers, stop = [complete(url)], threading.Event()
 
     def client():
-        while not stop.wait(1):  # the starting engines need the CPU
+        while not stop.wait(3):  # the starting engines need the CPU
             answers.append(complete(url))
 
     volume = {"persistentVolumeClaim": {"claimName": "models"}}
