@@ -38,7 +38,7 @@ def load(previous: _Previous = False, vllm: _Vllm = False) -> None:
     if previous:
         previous_release.load(cluster)
     if vllm:
-        cluster.load_vllm_image()
+        release.add_vllm(cluster)
 
 
 @app.command()
@@ -70,7 +70,7 @@ def with_(command: _CommandLine, previous: _Previous = False, vllm: _Vllm = Fals
         if previous:
             previous_release.load(cluster)
         if vllm:
-            cluster.load_vllm_image()
+            release.add_vllm(cluster)
         wrapped = cluster.on_node_network(command)
         with commands.started(wrapped, env=cluster.environment()) as process:
             status = process.wait()

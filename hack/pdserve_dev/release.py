@@ -32,6 +32,11 @@ def install(cluster: Cluster) -> None:
             raise
 
 
+def add_vllm(cluster: Cluster) -> None:
+    weights.download_every_file()
+    cluster.load_vllm_image()
+
+
 def describe_pods(cluster: Cluster, namespace_flag: str) -> None:
     """Show why pods are unwell, before the cluster and its evidence are removed."""
     with suppress(ToolError):  # the error that brought us here matters more

@@ -17,7 +17,12 @@ _FIT_MINUTES = 24
 
 def download() -> None:
     """Download the model on the host, since pods have no outside network."""
-    caching.once(paths.MODEL_CACHE / ".stamp", (MODEL, _FILES), _download)
+    caching.once(paths.MODEL_CACHE / ".stamp", (MODEL, _FILES), lambda: _download(_FILES))
+
+
+def download_every_file() -> None:
+    """A stock engine's pod takes the whole commit, and refuses a cache that has only part of it."""
+    caching.once(paths.MODEL_CACHE / ".whole-stamp", MODEL, lambda: _download(None))
 
 
 def folder() -> Path:
@@ -48,13 +53,17 @@ def make_mountable(root: Path) -> None:
             raise ToolError(f"{path} links to {target}, which a pod that mounts {root} cannot see")
 
 
-def _download() -> None:
+def _download(patterns: list[str] | None) -> None:
     import huggingface_hub  # slow to load, and seldom needed
 
-    with step(f"Downloading {MODEL} (270 MB) into {paths.MODEL_CACHE}"):
+    what = f"{MODEL} (270 MB)" if patterns else f"every file of {MODEL}"
+    with step(f"Downloading {what} into {paths.MODEL_CACHE}"):
         try:
             huggingface_hub.snapshot_download(
-                MODEL, cache_dir=paths.MODEL_CACHE, allow_patterns=_FILES, ignore_patterns="*/*"
+                MODEL,
+                cache_dir=paths.MODEL_CACHE,
+                allow_patterns=patterns,
+                ignore_patterns="*/*" if patterns else None,
             )
         except Exception as error:  # the hub's, its HTTP client's or the disk's
             raise ToolError(f"cannot download {MODEL}: {error}") from error

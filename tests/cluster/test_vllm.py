@@ -41,7 +41,8 @@ def chat(cluster, models):
     """The demo's deployment in a `restricted` namespace, whose one claim is the model cache."""
     repository = weights.folder().parents[1]
     shutil.copytree(weights.folder(), models / weights.folder().relative_to(paths.MODEL_CACHE))
-    shutil.copytree(repository / "refs", models / repository.name / "refs")
+    for part in ("refs", "trees"):  # with the commit's list of files, a pod notices a missing one
+        shutil.copytree(repository / part, models / repository.name / part)
     weights.make_mountable(models)
     manifest = yaml.safe_load(WITH_VLLM.manifest.read_text())
     claim = {"name": "model-cache", "persistentVolumeClaim": {"claimName": "models"}}

@@ -37,7 +37,7 @@ def run() -> None:
             release.create_claim(cluster, paths.MTP_HEAD)
             in_cluster.run(cluster, chat.WITH_MTP)
         elif flags.vllm:
-            cluster.load_vllm_image()
+            release.add_vllm(cluster)
             in_cluster.run(cluster, chat.WITH_VLLM)
         else:
             in_cluster.run(cluster, chat.QUICKSTART)

@@ -20,7 +20,7 @@ def run() -> None:
     machine.require_vllm_support()
     network.require_namespaces()
     vllm = install()
-    weights.download()
+    weights.download_every_file()
     environment = os.environ | {
         "PATH": os.pathsep.join((str(paths.VENV_BIN), *os.get_exec_path())),
         "PYTHONNOUSERSITE": "1",  # the engine's Python would prefer the user's packages to its own
