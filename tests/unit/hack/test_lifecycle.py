@@ -10,7 +10,7 @@ from pdserve_dev.errors import ToolError
 
 class RecordingCluster(Cluster):
     backend = "recording"
-    load_images = on_node_network = on_api_network = None
+    load_images = load_vllm_image = on_node_network = on_api_network = None
 
     def __init__(self):
         self.alive = False
