@@ -92,7 +92,14 @@ def test_the_fingerprint_covers_what_the_engines_handshake_does_not(tiny_model, 
     template.write_text("{{ messages[0] }}")
     assert differing(
         adapter=1, draft=2, env={"STAND_IN_VERSION": "0.33.0"}, cache={"dtype": "bfloat16"}
-    ) == {"adapter tuned", "draft weights", "vLLM's version", "cache.dtype", "--chat-template"}
+    ) == {
+        "adapter tuned",
+        "draft weights",
+        "vLLM's version",
+        "cache.dtype",
+        "--chat-template",
+        "--speculative-config.model",
+    }
 
 
 def test_an_encoder_decoder_model_is_refused(tiny_model, tmp_path):
