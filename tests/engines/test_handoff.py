@@ -124,9 +124,8 @@ def test_a_read_after_the_lease_has_run_out_gives_no_token(pair):
                 for body in bodies
             ]
             wait_for(lambda: counted(prefill, granted).leases_expired == 2, "the leases' end")
-            for number in range(4):  # enough to go once through the whole cache
-                tokens = [65 + number, *range(32, 127)] * 10
-                prefill.ask_engine(prompt=[tokens, tokens[1:]], max_tokens=1).raise_for_status()
+            for letter in b"ab":  # together these go once through the whole cache
+                prefill.ask_engine(prompt=[letter] * 640, max_tokens=1).raise_for_status()
             ticket = prefill.ticket(secret("spider"))
         assert "pencil" in answer_of(answers[0].result())
         assert "window" in answer_of(answers[1].result())

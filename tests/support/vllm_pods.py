@@ -41,7 +41,7 @@ def vllm_config(model, role, args=(), *, source=None, cache=None, **spec):
         engine="vllm",
         image="registry.example/vllm:1",
         model={"name": str(model), "servedName": MODEL, "maxLength": 1024} | (source or {}),
-        cache={"size": "128Mi"} | (cache or {}),
+        cache={"size": "32Mi"} | (cache or {}),
         **roles | spec,
     )
     return vllm.vllm_launch(resource.spec, pod_config(resource, role)).config
