@@ -42,13 +42,14 @@ def new_pod(model):
         VllmPod,
         model=model,
         command=REAL or STAND_IN,
-        settings={"lease_seconds": LEASE_SECONDS, "frozen_seconds": 120},
+        args=TOOL_ARGS,
+        settings={"lease_seconds": LEASE_SECONDS},
     )
 
 
 @pytest.fixture(scope="session")
 def shared_pods(new_pod):
-    with new_pod(role="prefill") as prefill, new_pod(role="decode", args=TOOL_ARGS) as decode:
+    with new_pod(role="prefill") as prefill, new_pod(role="decode") as decode:
         yield prefill.wait_ready(), decode.wait_ready()
 
 

@@ -67,7 +67,7 @@ def test_two_prompts_or_two_choices_are_served_by_decode_alone(pair):
     words, before = ("river", "candle"), prefill.status()
     both = router.post(**secret("") | {"prompt": [secret(word)["prompt"] for word in words]})
     assert all(w in choice["text"] for w, choice in zip(words, both.json()["choices"], strict=True))
-    twice = router.post(**secret("silver", n=2)).json()["choices"]
+    twice = router.post(**secret("silver", n=2, temperature=0.1, top_k=1)).json()["choices"]
     assert ["silver" in choice["text"] for choice in twice] == [True, True]
     assert not counted(prefill, before).leases_granted and not router.counts()
 
@@ -180,3 +180,10 @@ def test_a_drain_refuses_new_work_and_waits_for_held_kv(pair):
         assert pulls(decode, before) == (1, 0)
     finally:
         prefill.restart_supervisor()
+
+
+def test_a_chat_whose_answer_would_not_fit_is_refused_as_by_the_engine_alone(pair):
+    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1020}
+    ours, theirs = pair.router.post(CHAT, **body), pair.decode.ask_engine(CHAT, **body)
+    assert (ours.status_code, ours.json()) == (400, theirs.json())
+    pair.prefill.wait_no_kv()

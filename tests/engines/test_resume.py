@@ -23,7 +23,7 @@ def summary(chunks):
     ("path", "fields"),
     [
         ("/v1/completions", {"prompt": WIDE, "max_tokens": 9}),
-        ("/v1/completions", {"prompt": COUNTING}),
+        ("/v1/completions", {"prompt": COUNTING, "max_tokens": None}),
         (
             CHAT,
             {"messages": [{"role": "user", "content": "The capital of France?"}], "max_tokens": 4},
@@ -63,7 +63,7 @@ def broken_stream(pair, keep, path, body):
         ("/v1/completions", {"prompt": COUNTING, "return_token_ids": True}),
         (
             CHAT,
-            {"messages": [{"role": "user", "content": f"Go on: {COUNTING}"}], "ignore_eos": True},
+            {"messages": [{"role": "user", "content": f"Go on: {COUNTING}"}], "min_tokens": 24},
         ),
     ],
     ids=["completion", "chat"],

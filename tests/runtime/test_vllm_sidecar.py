@@ -1,13 +1,16 @@
 """Faults that only the stand-in for vLLM has on demand. tests/engines has the real one's."""
 
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import requests
 
+from tests.engines.notes import carried_on, noted
 from tests.support.pods import Router, counted, events
-from tests.support.vllm_pods import VllmPod, answer_of, canary, secret
+from tests.support.vllm_pods import VllmPod, answer_of, canary, secret, text_of
 from tests.support.vllm_weights import write_adapter
 from tests.support.waiting import wait_for
 
@@ -20,7 +23,7 @@ EITHER_WAY = pytest.mark.parametrize("stream", [False, True], ids=["whole", "str
 def pods(tiny_model):
     with (
         VllmPod(tiny_model, "prefill") as prefill,
-        VllmPod(tiny_model, args=["--tool-call-parser", "hermes"]) as decode,
+        VllmPod(tiny_model) as decode,
     ):
         yield prefill.wait_ready(), decode.wait_ready()
 
@@ -121,10 +124,35 @@ def test_a_failed_transfer_is_recomputed_and_counted(pods, router, path, stream)
     assert "its pull failed" in decode.log and "Hello" not in decode.log
 
 
-def test_only_decode_needs_a_tool_parser(pods, router):
-    before = pods[1].status()
-    assert answer_of(router.post(CHAT, messages=HELLO, tools=[{"type": "function"}]))
-    assert counted(pods[1], before).pulls_done == 1
+@EITHER_WAY
+def test_decode_answers_prefills_tokens_where_its_own_template_would_give_more(
+    pods, router, stream
+):
+    prefill, decode = pods
+    expected, before = answer_of(prefill.ask_engine(CHAT, messages=HELLO)), decode.status()
+    with decode.switched("midnight"):
+        assert answer_of(router.post(CHAT, messages=HELLO, stream=stream)) == expected
+    assert counted(decode, before).pulls_done == 1
+
+
+def test_a_chat_goes_on_only_if_its_tool_parser_held_no_text_back(tiny_model):
+    body = {"messages": HELLO, "stream": True, "max_tokens": 12}
+    with VllmPod(tiny_model, args=["--tool-call-parser", "hermes"]) as pod:
+        leg = noted(pod.wait_ready(), CHAT, body)
+        whole, broken = (carried_on(pod, CHAT, body, leg, cuts) for cuts in ([], [3]))
+        assert text_of(broken) == text_of(whole)
+        with pod.switched("hold-text"):
+            leg = noted(pod, CHAT, body)
+        with pytest.raises(AssertionError, match=r"tool parser was holding text back.*stream_lost"):
+            carried_on(pod, CHAT, body, leg, [3])
+
+
+def test_a_drain_that_runs_out_of_time_cuts_its_answers_before_the_engine_does(tiny_model):
+    with VllmPod(tiny_model, switches=["hold-stream"], drainTimeoutSeconds=0) as pod:
+        stream = pod.wait_ready().post(prompt="a", stream=True)
+        assert pod.post("/drain").text == "1 requests left\n"
+        with pytest.raises(requests.exceptions.ChunkedEncodingError):
+            list(stream.iter_lines())
 
 
 def test_a_whole_answer_may_outlast_its_lease(tiny_model, keep):
@@ -186,6 +214,16 @@ def test_a_variable_sets_the_time_after_which_an_engine_is_frozen(
         monkeypatch.setenv("PDSERVE_FROZEN_SECONDS", seconds)
         pod.start_supervisor()
         wait_for(lambda: f"ERROR supervisor: {reason}" in pod.log, reason, 50)
+
+
+def test_a_silent_engine_that_computes_gets_no_request_and_more_time(tiny_model):
+    with VllmPod(tiny_model, settings={"frozen_seconds": 4}, switches=["spin"]) as pod:
+        with pod.wait_ready().frozen():
+            pod.wait_status(lambda status: "no step has ended" in status.stage, "the stall")
+            assert pod.post(prompt="a").json()["error"]["code"] == "not_ready"
+        assert pod.wait_ready().status().counters.engine_restarts == 0
+        with pod.frozen():
+            assert re.fullmatch(r"vLLM did no work for 2\d s", pod.wait_cause().message)
 
 
 def test_the_cause_of_a_death_is_told_and_quotes_no_prompt(tiny_model):

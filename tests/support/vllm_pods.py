@@ -35,8 +35,9 @@ _SMALL = {
 
 
 def vllm_config(model, role, args=(), *, source=None, cache=None, **spec):
-    roles = {name: {"gpus": 0, "maxSequences": 8} for name in ("prefill", "decode")}
-    roles[role]["args"] = list(args)
+    roles = {
+        name: {"gpus": 0, "maxSequences": 8, "args": [*args]} for name in ("prefill", "decode")
+    }
     resource = deployment(
         engine="vllm",
         image="registry.example/vllm:1",

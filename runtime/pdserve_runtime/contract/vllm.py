@@ -18,6 +18,7 @@ AGREED_FLAGS = (
     *("--attention-backend", "--attention-config", "--speculative-config", "--config-format"),
     *("--trust-remote-code", "--model-class-overrides", "--mm-processor-kwargs"),
     *("--lora-target-modules", "--exclude-tools-when-tool-choice-none"),
+    *("--enable-auto-tool-choice", "--tool-call-parser", "--reasoning-parser"),
 )
 _WHOLE_FLAGS = ("--model", "--config", "--kv-cache-dtype")  # each also begins a longer flag
 _SHORT_FLAGS = {"-q": "--quantization", "-ac": "--attention-config", "-sc": "--speculative-config"}

@@ -44,7 +44,7 @@ class LostError(LegError):
 
 class _Problem(msgspec.Struct):
     message: str
-    code: str | None = None
+    code: str | int | None = None  # some engines repeat the status here
 
 
 class _ErrorBody(msgspec.Struct):
@@ -58,7 +58,8 @@ def pod_error(status: int, body: bytes) -> HttpError:
         problem = _Problem(f"a model pod answered {status}")
     known = problem.code in (*REFUSAL_CODES, "cannot_resume", STREAM_LOST)
     summary = problem.message if known else "the pod reported an error"  # others may quote a prompt
-    return HttpError(status, problem.message, code=problem.code, for_log=f"{summary} ({status})")
+    code = problem.code if isinstance(problem.code, str) else None
+    return HttpError(status, problem.message, code=code, for_log=f"{summary} ({status})")
 
 
 @asynccontextmanager

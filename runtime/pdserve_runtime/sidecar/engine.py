@@ -51,6 +51,7 @@ class StockEngine(ABC):
         self.state.show_commits(fetched_commits(config, settings))
         self._record = Path(tempfile.gettempdir(), f"pdserve-engine-{metrics_port}")
         self._last_alive = 0  # when the engine's server was last seen alive, in ticks since boot
+        self._answering: set[asyncio.Task[object]] = set()
         connector = aiohttp.TCPConnector(limit=0)
         self._peers = aiohttp.ClientSession(connector=connector)  # for calls to other sidecars
         self._canary = RequestCanary(config, self.state, self._peers, api, self._prove)
@@ -132,11 +133,21 @@ class StockEngine(ABC):
         check_incarnation(request, self.state.incarnation)
         if self.state.phase != "Ready":
             raise not_ready()
-        return await self._answer(request, json_body(request))
+        task = asyncio.current_task()
+        assert task is not None
+        self._answering.add(task)
+        try:
+            return await self._answer(request, json_body(request))
+        finally:
+            self._answering.remove(task)
 
     async def _drain(self, request: web.Request) -> web.Response:
         if request.remote != "127.0.0.1":
             raise HttpError(403, "only the pod's own preStop hook may drain it")
         self.state.drain()
         await finish_work(self.state, self._config.drain_timeout_seconds)
-        return web.Response(text=f"{self.state.outstanding} left\n")
+        left = self.state.outstanding
+        # A stopping engine may end an answer as if it were whole, so the router must lose it first.
+        for task in self._answering:
+            task.cancel()
+        return web.Response(text=f"{left} left\n")

@@ -53,7 +53,7 @@ class PullError(Exception):
 
 class Grant(msgspec.Struct):
     params: Json  # in the engine's own terms
-    prompt_digest: str  # of the token ids whose KV is held
+    prompt: list[int]  # the token ids whose KV is held
     seconds_left: float = 0
 
 

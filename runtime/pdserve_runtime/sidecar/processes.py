@@ -41,6 +41,13 @@ class Process(NamedTuple):
             return (_PROC / str(self.pid) / "ns/net").samefile(_PROC / "self/ns/net")
         return True
 
+    def helpers_cpu_seconds(self) -> float:
+        """The CPU time of the other processes of its session, which a container's all share."""
+        session = _session_of(self.pid)
+        others = [pid for pid in _pids() if pid != self.pid and _session_of(pid) == session]
+        ticks = sum(stat[1] for pid in others if (stat := process_stat(pid)))
+        return ticks / os.sysconf("SC_CLK_TCK")
+
     def read_file(self, path: str) -> str | None:
         """A file of the process's own container. Only the same user may read it this way."""
         start = "root" if path.startswith("/") else "cwd"
@@ -82,11 +89,21 @@ def find_server(
 
 
 def command_lines() -> Iterator[tuple[Process, list[str]]]:
-    for pid in sorted(int(entry.name) for entry in _PROC.glob("[0-9]*")):
+    for pid in _pids():
         with suppress(OSError):
             if process := _process(pid):
                 text = (_PROC / str(pid) / "cmdline").read_text(errors="replace")
                 yield process, text.removesuffix("\0").split("\0")
+
+
+def _pids() -> list[int]:
+    return sorted(int(entry.name) for entry in _PROC.glob("[0-9]*"))
+
+
+def _session_of(pid: int) -> int | None:
+    with suppress(OSError):
+        return os.getsid(pid)
+    return None
 
 
 def _process(pid: int) -> Process | None:

@@ -56,6 +56,10 @@ class EngineRun(ABC):
         """The failure, if a process that the engine's server depends on has ended."""
         return None
 
+    def _why_stalled(self) -> str | None:
+        """Why an engine that calls itself healthy should get no request."""
+        return None
+
     async def _watch_work(self) -> None:  # noqa: B027
         """Runs from the time that the engine is first ready. It may raise a FatalError."""
 
@@ -94,7 +98,7 @@ class EngineRun(ABC):
         stages = {
             "supervisor": None if self._identity else self._checkpoint.stage,
             "cache": self._why_no_cache(),
-            title: self._unhealthy,
+            title: self._unhealthy or self._why_stalled(),
         }
         return {who: what for who, what in stages.items() if what}
 

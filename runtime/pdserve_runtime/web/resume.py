@@ -7,6 +7,7 @@ parsing its JSON:
     :0 17 94       choice 0 got tokens 17 and 94
     :1 5 .         choice 1 got token 5, and has finished
     :0 - - 8       choice 0 takes back two tokens that gave no text yet, and got token 8
+    :0 31 +4       choice 0 got token 31, and text that takes 4 bytes in JSON
     :opaque        no tokens describe this event, so the stream cannot be carried on
     :end           on the last chunk, the usage and [DONE], which a client gets all or none of
     :error         on an error and its [DONE]
@@ -30,6 +31,7 @@ PROMPT_TOKENS_HEADER = "X-Pdserve-Prompt-Tokens"
 END_NOTE = b":end"
 ERROR_NOTE = b":error"
 OPAQUE_NOTE = b":opaque"
+TEXT_NOTE = b" +%d"
 STREAM_LOST = "stream_lost"  # the code of the error that ends a stream which no pod can carry on
 _FINISHED, _TAKEN_BACK = b".", b"-"
 
@@ -52,6 +54,7 @@ class Sent(Struct):
 
     tokens: list[Count] = []
     finished: bool = False
+    text_bytes: Count = 0  # only if the notes give them
 
 
 class Resume(Struct):
@@ -66,6 +69,7 @@ class Resume(Struct):
             choice = sent.setdefault(int(index), Sent())
             del choice.tokens[len(choice.tokens) - words.count(_TAKEN_BACK) :]
             choice.tokens += [int(word) for word in words if word.isdigit()]
+            choice.text_bytes += sum(int(word) for word in words if word.startswith(b"+"))
             choice.finished = _FINISHED in words
         return cls(base64.b64decode(origin_header), sent)
 

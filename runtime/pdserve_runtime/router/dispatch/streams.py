@@ -29,7 +29,7 @@ class Transcript:
     def tokens(self) -> int:
         """How many tokens the notes name. In a note, a space precedes each token and each sign."""
         count = self._notes.count
-        return count(b" ") - count(b".") - 2 * count(b"-") + count(OPAQUE_NOTE)
+        return count(b" ") - count(b".") - count(b"+") - 2 * count(b"-") + count(OPAQUE_NOTE)
 
     @property
     def is_resumable(self) -> bool:

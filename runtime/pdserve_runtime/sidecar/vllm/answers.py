@@ -51,7 +51,6 @@ class Answer(msgspec.Struct):
     usage: _Usage | None = None
     metrics: Timings | None = None
     kv_transfer_params: Json | None = None
-    status: str | None = None  # only in the Responses API
     error: Problem | None = None
 
     @property
@@ -69,7 +68,12 @@ class Answer(msgspec.Struct):
 
     @property
     def was_aborted(self) -> bool:
-        return self.status == "cancelled" or any(c.finish_reason == ABORTED for c in self.choices)
+        return any(c.finish_reason == ABORTED for c in self.choices)
+
+
+class Tokenized(msgspec.Struct):
+    tokens: list[int]
+    max_model_len: int
 
 
 def tokens_digest(tokens: list[int]) -> str:

@@ -1,16 +1,13 @@
 """The decoy canary in vLLM's terms."""
 
-import secrets
-
 import msgspec
 
 from pdserve_runtime.sidecar.canary import CanaryError, Side
 from pdserve_runtime.sidecar.decoy import ANSWER_TOKENS, Pair, Tokens, prove_by_decoy
 from pdserve_runtime.sidecar.engine_api import EngineApi
 from pdserve_runtime.sidecar.leases import Claims, PullError, request_digest
-from pdserve_runtime.sidecar.vllm.answers import Answer
-from pdserve_runtime.sidecar.vllm.decode import pulling_fields
-from pdserve_runtime.sidecar.vllm.resume import Tokenized
+from pdserve_runtime.sidecar.vllm.answers import Answer, Tokenized
+from pdserve_runtime.sidecar.vllm.decode import unshared
 from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.errors import HttpError
 from pdserve_runtime.web.handoff import TRANSFER_FIELD, read_transfer_params
@@ -26,8 +23,7 @@ class VllmCanary:
     def __init__(self, api: EngineApi, claims: Claims, prefill: Side) -> None:
         self._api, self._claims, self._prefill = api, claims, prefill
 
-    async def prove(self) -> str | None:
-        max_length = (await self._api.ask("/tokenize", {"prompt": "1"}, Tokenized)).max_model_len
+    async def prove(self, max_length: int) -> str | None:
         block_size = self._prefill.cache.block_size
         return await prove_by_decoy(self, self._cross, block_size=block_size, max_length=max_length)
 
@@ -48,7 +44,7 @@ class VllmCanary:
             raise CanaryError(f"decode cannot claim prefill's lease: {error}") from error
         grant.params.pop(_PREFILLS_COUNT, None)
         try:
-            body = _request(pair.decoy) | pulling_fields(grant.params)
+            body = _request(pair.decoy) | {TRANSFER_FIELD: grant.params}
             answer = await self._api.ask(TEXT_ROUTE, body, Answer)
         except HttpError as error:
             advice = "decode's log has the cause; the engines need every TCP port between them"
@@ -59,5 +55,4 @@ class VllmCanary:
 
 
 def _request(prompt: Tokens) -> Json:
-    salt = secrets.token_hex(16)
-    return {"prompt": prompt, "max_tokens": ANSWER_TOKENS, "cache_salt": salt} | _GREEDY
+    return {"prompt": prompt, "max_tokens": ANSWER_TOKENS} | _GREEDY | unshared()

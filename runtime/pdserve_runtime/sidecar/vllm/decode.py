@@ -8,7 +8,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
@@ -20,7 +20,9 @@ from pdserve_runtime.sidecar.leases import Claimed, Claims, Grant, PullError
 from pdserve_runtime.sidecar.proxy import pass_stream
 from pdserve_runtime.sidecar.state import SidecarState
 from pdserve_runtime.sidecar.vllm.answers import Answer, tokens_digest, without_token_ids
+from pdserve_runtime.sidecar.vllm.fields import with_prompt
 from pdserve_runtime.sidecar.vllm.resume import Resumed
+from pdserve_runtime.sidecar.vllm.run import VllmRun
 from pdserve_runtime.sidecar.vllm.streams import Events, NotedEvents
 from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.errors import HttpError
@@ -41,21 +43,25 @@ class Leg(NamedTuple):
     with_notes: bool
     resumed: Resumed | None
 
+    @property
+    def is_chat(self) -> bool:
+        return self.request.path == CHAT_ROUTE
+
 
 class _ClientsFault(HttpError):
     """vLLM refuses the request itself, and would do so with no pull too."""
 
 
 class Decode:
-    def __init__(
-        self, api: EngineApi, state: SidecarState, claims: Claims, is_stuck: Callable[[], bool]
-    ) -> None:
-        """`is_stuck` tells whether a pull has been under way for as long as a lease lasts."""
-        self._api, self._state, self._claims, self._is_stuck = api, state, claims, is_stuck
+    def __init__(self, api: EngineApi, state: SidecarState, claims: Claims, run: VllmRun) -> None:
+        self._api, self._state, self._claims, self._run = api, state, claims, run
 
     async def hand_off(self, leg: Leg, ticket: TransferParams, digest: str) -> web.StreamResponse:
         try:
             claimed = await self._claims.claim(ticket, digest)
+            if not self._fits(leg.body, claimed.grant):
+                await self.discard(claimed.grant)
+                return await self.answer(leg)
             try:
                 return await self.answer(leg, claimed)
             except _ClientsFault:
@@ -65,6 +71,11 @@ class Decode:
             log.warning("computing the prompt here, since its pull failed: %s", error)
             self._state.counters["pulls_failed"] += 1
         return await self.answer(leg)
+
+    def _fits(self, body: Json, grant: Grant) -> bool:
+        """Given token ids, vLLM would shorten a chat's answer that it should refuse as too long."""
+        asked = body.get("max_completion_tokens") or body.get("max_tokens")
+        return not isinstance(asked, int) or len(grant.prompt) + asked <= self._run.max_length
 
     async def discard(self, grant: Grant) -> None:
         """vLLM has its peer free the blocks of a request that it refuses."""
@@ -78,7 +89,9 @@ class Decode:
         if adds_ids:
             body = body | {"return_token_ids": True}
         if claimed:
-            body = body | pulling_fields(body.get(TRANSFER_FIELD, {}) | claimed.grant.params)
+            # A prompt that came out longer here, as a date in a template can, would end the engine.
+            grant = claimed.grant
+            body = with_prompt(body, grant.prompt, grant.params, is_chat=leg.is_chat) | unshared()
         async with AsyncExitStack() as stack:
             async with self._unless_stuck(claimed):
                 response = await stack.enter_async_context(self._api.post(leg.request.path, body))
@@ -116,7 +129,7 @@ class Decode:
             raise PullError(_LATE) from error
         first_token_by = time.monotonic()  # vLLM sends nothing before it has a token or an error
         first = self._chunk(begun, 0, claimed)
-        if leg.request.path == CHAT_ROUTE:  # its first event names the role, also before an error
+        if leg.is_chat:  # its first event names the role, also before an error
             begun = await _read_events(response, begun, 2)
             self._chunk(begun, 1, claimed)
         self._accept(first, claimed, first_token_by)
@@ -125,7 +138,7 @@ class Decode:
 
         events, headers = Events(hides_ids=hides_ids), {}
         if leg.with_notes:
-            events = NotedEvents(leg.resumed, hides_ids=hides_ids)
+            events = NotedEvents(leg.resumed, hides_ids=hides_ids, counts_text=leg.is_chat)
             origin = Origin(first.id, first.created, first.model, tokens_digest(first.prompt), [])
             headers[ORIGIN_HEADER] = (leg.resumed.origin if leg.resumed else origin).header()
         prompt_tokens = leg.resumed.prompt_tokens if leg.resumed else len(first.prompt)
@@ -147,8 +160,8 @@ class Decode:
         if claimed:
             if first_token_by > claimed.deadline:
                 raise PullError(_LATE)
-            if tokens_digest(answer.prompt) != claimed.grant.prompt_digest:
-                raise PullError("the two pods made different tokens of the prompt")
+            if answer.prompt != claimed.grant.prompt:
+                raise PullError("vLLM did not answer the prompt that the lease holds")
             self._state.counters["pulls_done"] += 1
 
     @asynccontextmanager
@@ -162,7 +175,7 @@ class Decode:
 
         def check() -> None:
             nonlocal timer
-            if self._is_stuck():
+            if self._run.is_stuck_pulling():
                 limit.reschedule(0)
             else:
                 timer = loop.call_later(_CHECK_SECONDS, check)
@@ -179,9 +192,9 @@ class Decode:
                 timer.cancel()
 
 
-def pulling_fields(params: Json) -> Json:
+def unshared() -> Json:
     """Under a salt of its own, KV that proves to be wrong is found by no later request."""
-    return {TRANSFER_FIELD: params, "cache_salt": secrets.token_hex(16)}
+    return {"cache_salt": secrets.token_hex(16)}
 
 
 async def _read_events(response: aiohttp.ClientResponse, data: bytes, count: int) -> bytes:

@@ -18,6 +18,11 @@ _REFUSED = {
     "background": _NOT_STORED,
     "previous_response_id": _NOT_STORED,
 }
+# With these, decode must read the prompt's own text, or compute it.
+_NEED_THE_PROMPT = (
+    *("echo", "prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens"),
+    *("return_prompt_text", "return_token_offsets"),
+)
 _URL_KEYS = ("image_url", "video_url", "audio_url")
 _MEDIA_KEYS = frozenset(
     {*_URL_KEYS, "input_audio", "image_pil", "image_embeds", "audio_embeds", "video_embeds"}
@@ -40,15 +45,22 @@ def engine_fields(body: Json) -> Json:
 
 
 def can_hand_off(body: Json) -> bool:
-    """A lease holds one prompt's KV, for one read. Logprobs of the prompt need it computed anew."""
+    """A lease holds one text prompt's KV, for one read."""
     return (
-        is_one_answer(body)
-        and body.get("prompt_logprobs") is None
-        and not (body.get("echo") or body.get("prompt_embeds") or any(_media_parts(body)))
+        _is_one_answer(body)
+        and all(body.get(field) is None or body[field] is False for field in _NEED_THE_PROMPT)
+        and not any(_media_parts(body))
     )
 
 
-def is_one_answer(body: Json) -> bool:
+def with_prompt(body: Json, tokens: list[int], params: Json, *, is_chat: bool) -> Json:
+    """The request with these tokens as its prompt, whatever vLLM would make of its text."""
+    if is_chat:
+        return body | {TRANSFER_FIELD: params | {"prompt_token_ids": tokens}}
+    return body | {"prompt": tokens} | ({TRANSFER_FIELD: params} if params else {})
+
+
+def _is_one_answer(body: Json) -> bool:
     prompts = as_list(body.get("prompt"))
     return (
         body.get("n") in (None, 1)

@@ -1,6 +1,5 @@
 """The sidecar of vLLM: sorts each request into the prefill leg, the decode leg, or neither."""
 
-import time
 from pathlib import Path
 
 import msgspec
@@ -16,7 +15,6 @@ from pdserve_runtime.sidecar.engine_api import EngineApi
 from pdserve_runtime.sidecar.leases import DISCARD_ROUTE, Claims, Grant, Leases, request_digest
 from pdserve_runtime.sidecar.processes import Process
 from pdserve_runtime.sidecar.proxy import pass_stream
-from pdserve_runtime.sidecar.vllm.answers import Answer
 from pdserve_runtime.sidecar.vllm.canary import VllmCanary
 from pdserve_runtime.sidecar.vllm.decode import Decode, Leg
 from pdserve_runtime.sidecar.vllm.fields import can_hand_off, engine_fields
@@ -24,12 +22,13 @@ from pdserve_runtime.sidecar.vllm.identity import VllmCheckpoint
 from pdserve_runtime.sidecar.vllm.prefill import Prefill
 from pdserve_runtime.sidecar.vllm.resume import engine_resumes, is_resumable, resumed_body
 from pdserve_runtime.sidecar.vllm.run import VllmRun
+from pdserve_runtime.sidecar.vllm.streams import EMPTY_RESPONSE, Events
 from pdserve_runtime.web.bodies import Json, raw_body
-from pdserve_runtime.web.errors import HttpError, overloaded
+from pdserve_runtime.web.errors import HttpError, not_ready, overloaded
 from pdserve_runtime.web.handoff import read_transfer_params
 from pdserve_runtime.web.resume import NOTES_HEADER, read_resume
 from pdserve_runtime.web.sse import EVENT_STREAM
-from pdserve_runtime.web.tracing import COMPLETION_ROUTES, RESPONSES_ROUTE
+from pdserve_runtime.web.tracing import COMPLETION_ROUTES
 
 _FROZEN_ENV = "PDSERVE_FROZEN_SECONDS"
 _KEEP_ALIVE_SECONDS = 2  # vLLM closes an idle connection after 5 s
@@ -39,7 +38,9 @@ _AFTERSHOCKS = ("See root cause above", "EngineDeadError", "See stack trace", "C
 
 class VllmPod(StockEngine):
     def __init__(self, config: PodConfig) -> None:
-        self._settings = settings = read_settings(VllmSettings, config)
+        settings = read_settings(VllmSettings, config)
+        frozen_seconds = read_seconds(_FROZEN_ENV, settings.frozen_seconds)
+        self._settings = settings.model_copy(update={"frozen_seconds": frozen_seconds})
         super().__init__(
             config,
             settings,
@@ -48,12 +49,10 @@ class VllmPod(StockEngine):
             metrics_port=settings.ports.metrics,
             marks={"serve", f"--port={settings.ports.api}"},
         )
-        self._frozen_seconds = read_seconds(_FROZEN_ENV, settings.frozen_seconds)
         self.state.capacity = config.max_sequences + settings.max_waiting
         self._leases = Leases(config, self.state, self._peers)
         self._claims = Claims(config, self.state, self._peers)
         self._prefill = Prefill(self._api, self._leases, settings.lease_seconds)
-        self._decode = Decode(self._api, self.state, self._claims, self._is_stuck)
 
     def routes(self) -> list[web.RouteDef]:
         if self._config.role == "prefill":
@@ -64,11 +63,12 @@ class VllmPod(StockEngine):
         self._resumes = engine_resumes(words, self._settings.model_folder)
         self._parses_tools = any(flag.may_be("--tool-call-parser") for flag in flags_in(words))
         checkpoint = VllmCheckpoint(self._config, self._settings, server, words)
-        self._run = VllmRun(self._frozen_seconds, self.state, self._api, server, checkpoint)
+        self._run = VllmRun(self._settings, self.state, self._api, server, checkpoint)
+        self._decode = Decode(self._api, self.state, self._claims, self._run)
         return self._run
 
     async def _prove(self, prefill: Side, decode: Side) -> str | None:
-        return await VllmCanary(self._api, self._claims, prefill).prove()
+        return await VllmCanary(self._api, self._claims, prefill).prove(self._run.max_length)
 
     async def _answer(self, request: web.Request, body: Json) -> web.StreamResponse:
         path, fields = request.path, engine_fields(body)
@@ -82,11 +82,13 @@ class VllmPod(StockEngine):
         with_notes = with_notes and self._resumes and is_resumable(fields)
         if begun:
             fields, resumed = await resumed_body(
-                self._api, fields, *begun, self._config.model.adapters
+                self._api,
+                fields,
+                *begun,
+                adapters=self._config.model.adapters,
+                parses_tools=self._parses_tools,
             )
         if transfer.do_remote_decode and self._config.role == "prefill":
-            if fields.get("tools") and not self._parses_tools:  # only decode needs a parser
-                fields["tool_choice"] = "none"
             digest = request_digest(path, body)
             return await self._prefill.lease(path, fields, transfer.lease_name, digest)
         leg = Leg(request, fields, with_notes or bool(resumed), resumed)
@@ -97,10 +99,10 @@ class VllmPod(StockEngine):
     async def _pass_on(self, request: web.Request, body: Json) -> web.StreamResponse:
         async with self._api.post(request.path, body) as answer:
             if answer.content_type == EVENT_STREAM:
-                return await pass_stream(request, answer)
+                events = Events(hides_ids=False, aborted=EMPTY_RESPONSE)
+                return await pass_stream(request, answer, events)
             data = await answer.read()
-        is_response = (request.path, answer.status) == (RESPONSES_ROUTE, 200)
-        if is_response and self._api.read(data, Answer).was_aborted:
+        if EMPTY_RESPONSE in data:
             raise HttpError(502, "vLLM cut the answer short")
         return web.json_response(body=data, status=answer.status)
 
@@ -109,8 +111,7 @@ class VllmPod(StockEngine):
             grant = msgspec.json.decode(raw_body(request), type=Grant)
         except msgspec.DecodeError as error:
             raise HttpError(400, f"the body is not a lease: {error}") from error
+        if not self.state.cache:
+            raise not_ready()
         await self._decode.discard(grant)
         return web.Response(status=204)
-
-    def _is_stuck(self) -> bool:
-        return time.monotonic() - self._run.no_pull_at > self._settings.lease_seconds

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from pdserve_runtime.sidecar.engine_api import EngineApi
 from pdserve_runtime.sidecar.leases import Grant, Leases
-from pdserve_runtime.sidecar.vllm.answers import Answer, Timings, tokens_digest
+from pdserve_runtime.sidecar.vllm.answers import Answer, Timings
 from pdserve_runtime.sidecar.vllm.fields import can_hand_off
 from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.errors import HttpError
@@ -41,7 +41,7 @@ class Prefill:
         # The lease began with vLLM's one token, which came at least this long after the request.
         timings = answer.metrics or Timings()
         worked = ((timings.queue_time_ms or 0) + (timings.time_to_first_token_ms or 0)) / 1000
-        grant = Grant(answer.kv_transfer_params, tokens_digest(answer.prompt))
+        grant = Grant(answer.kv_transfer_params, answer.prompt)
         return _ticket(self._leases.grant(name, grant, digest, sent + worked + self._lease_seconds))
 
 

@@ -9,11 +9,10 @@ import msgspec
 from pdserve_runtime.contract.vllm import agreed_flags, flags_in
 from pdserve_runtime.sidecar.engine_api import EngineApi
 from pdserve_runtime.sidecar.fields import as_list
-from pdserve_runtime.sidecar.vllm.answers import tokens_digest
-from pdserve_runtime.sidecar.vllm.fields import can_hand_off
+from pdserve_runtime.sidecar.vllm.answers import Tokenized, tokens_digest
+from pdserve_runtime.sidecar.vllm.fields import can_hand_off, with_prompt
 from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.errors import HttpError
-from pdserve_runtime.web.handoff import TRANSFER_FIELD
 from pdserve_runtime.web.resume import STREAM_LOST, Origin, Sent
 
 _TOKENIZED = (
@@ -29,12 +28,12 @@ _STATELESS = frozenset(
     | {"stop_token_ids", "allowed_token_ids", "ignore_eos", "skip_special_tokens"}
     | {"user", "priority", "session_id", "stream_interval"}
 )
-_ZERO_IS_SET = ("logprobs", "seed", "thinking_token_budget", "truncate_prompt_tokens")
+_ZERO_IS_SET = ("logprobs", "seed", "thinking_token_budget")
 _STATEFUL_FLAGS = ("--reasoning-parser", "--logits-processors", "--structured-outputs-config")
 _STATEFUL_DEFAULTS = ("max_new_tokens", "presence_penalty", "frequency_penalty")
 _COMPLETION_TOKENS = 16  # max_tokens of a completion that leaves it out
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
-_TAIL_TOKENS = 16
+_TAIL_CHARS = 32
 _MOST_TAKEN_BACK = 8
 
 
@@ -44,11 +43,6 @@ class Resumed(NamedTuple):
     sent_tokens: int  # those that stand
     taken_back: int  # those that ended within a character, so that the client has no text of them
     prompt_digest: str  # of the prompt and the sent tokens together
-
-
-class Tokenized(msgspec.Struct):
-    tokens: list[int]
-    max_model_len: int
 
 
 class _Text(msgspec.Struct):
@@ -78,7 +72,13 @@ def is_resumable(body: Json) -> bool:
 
 
 async def resumed_body(
-    api: EngineApi, body: Json, origin: Origin, sent: dict[int, Sent], adapters: Collection[str]
+    api: EngineApi,
+    body: Json,
+    origin: Origin,
+    sent: dict[int, Sent],
+    *,
+    adapters: Collection[str],
+    parses_tools: bool,
 ) -> tuple[Json, Resumed]:
     if sent.keys() != {0} or not is_resumable(body):
         raise _lost("it is not a plain text stream")
@@ -87,17 +87,18 @@ async def resumed_body(
     prompt, tokens = await _prompt_of(api, body), sent[0].tokens
     if tokens_digest(prompt) != origin.prompts_digest:
         raise _lost("this pod makes other tokens of the prompt")
-    kept = tokens[: await _whole_characters(api, tokens)]
+    kept = await _whole_characters(api, tokens)
     if kept != tokens and body.get("return_token_ids"):
         raise _lost("it broke off within a character")
+    is_chat, whole = "messages" in body, prompt + kept
+    if is_chat and parses_tools and sent[0].text_bytes != await _text_bytes(api, prompt, whole):
+        raise _lost("its tool parser was holding text back")
 
-    is_chat = "messages" in body
-    body = body if is_chat else {"max_tokens": _COMPLETION_TOKENS} | body
+    if not is_chat and body.get("max_tokens") is None:
+        body = body | {"max_tokens": _COMPLETION_TOKENS}
     limits = {name: max(0, int(body[name]) - len(kept)) for name in _LIMITS if body.get(name)}
-    whole = prompt + kept
-    given = {TRANSFER_FIELD: {"prompt_token_ids": whole}} if is_chat else {"prompt": whole}
     resumed = Resumed(origin, len(prompt), len(kept), len(tokens) - len(kept), tokens_digest(whole))
-    return body | limits | given, resumed
+    return with_prompt(body | limits, whole, {}, is_chat=is_chat), resumed
 
 
 async def _prompt_of(api: EngineApi, body: Json) -> list[int]:
@@ -110,16 +111,25 @@ async def _prompt_of(api: EngineApi, body: Json) -> list[int]:
     return (await api.ask("/tokenize", fields, Tokenized)).tokens
 
 
-async def _whole_characters(api: EngineApi, tokens: list[int]) -> int:
-    """How many of the tokens have given their text. vLLM holds back those of a broken character."""
+async def _whole_characters(api: EngineApi, tokens: list[int]) -> list[int]:
+    """The tokens that have given their text. vLLM holds back those of a broken character."""
     for count in range(len(tokens), len(tokens) - _MOST_TAKEN_BACK, -1):
-        tail = tokens[:count][-_TAIL_TOKENS:]
-        text = (await api.ask("/detokenize", {"tokens": tail}, _Text)).prompt if tail else ""
-        if _BROKEN in text.strip(_BROKEN):
+        text = await _text_of(api, tokens[:count])
+        if _BROKEN in text.rstrip(_BROKEN)[-_TAIL_CHARS:]:
             break
         if not text.endswith(_BROKEN):
-            return count
+            return tokens[:count]
     raise _lost("its last tokens are not valid text")
+
+
+async def _text_bytes(api: EngineApi, prompt: list[int], whole: list[int]) -> int:
+    """The length in JSON of the text that follows the prompt."""
+    before, after = [msgspec.json.encode(await _text_of(api, one)) for one in (prompt, whole)]
+    return len(after) - len(before)
+
+
+async def _text_of(api: EngineApi, tokens: list[int]) -> str:
+    return (await api.ask("/detokenize", {"tokens": tokens}, _Text)).prompt if tokens else ""
 
 
 def _lost(cause: str) -> HttpError:

@@ -11,12 +11,14 @@ import msgspec
 
 from pdserve_runtime.checkpoint.hashing import digest_json
 from pdserve_runtime.contract import CacheStatus
+from pdserve_runtime.contract.vllm import VllmSettings
 from pdserve_runtime.errors import FatalError
 from pdserve_runtime.sidecar.checkpoint import Checkpoint
 from pdserve_runtime.sidecar.engine_api import EngineApi
 from pdserve_runtime.sidecar.processes import Process
 from pdserve_runtime.sidecar.run import EngineRun
 from pdserve_runtime.sidecar.state import SidecarState
+from pdserve_runtime.sidecar.vllm.answers import Tokenized
 from pdserve_runtime.sidecar.vllm.readings import Reading, read_metrics
 from pdserve_runtime.web.errors import HttpError
 from pdserve_runtime.web.tracing import TEXT_ROUTE
@@ -26,6 +28,8 @@ _READ_SECONDS = 5
 _FIRST_READ_TIMEOUT = aiohttp.ClientTimeout(60)
 _PROBE = {"prompt": "1", "max_tokens": 1}
 _PROBES = 4  # how many probes' time an engine gets before it counts as frozen
+_PATIENCE = 5  # how many times its usual time a busy engine gets, for a step or for a pull
+_BUSY_SHARE = 0.01  # of one core
 _HEALTH_MEANINGS = {503: "its engine core has died"}
 
 
@@ -38,17 +42,27 @@ class VllmRun(EngineRun):
 
     def __init__(
         self,
-        frozen_seconds: float,
+        settings: VllmSettings,
         state: SidecarState,
         api: EngineApi,
         server: Process,
         checkpoint: Checkpoint,
     ) -> None:
         super().__init__(state, api, server, checkpoint)
-        self._frozen_seconds = frozen_seconds
+        self._frozen_seconds, self._lease_seconds = settings.frozen_seconds, settings.lease_seconds
         self._last: Reading | None = None
         self._quiet_seconds = 0.0  # how long the engine has been seen to do nothing
-        self.no_pull_at = time.monotonic()  # when the engine was last seen with no pull under way
+        self._cpu_seconds_before: float | None = None  # taken once it has been quiet for a while
+        # These say when the engine was last seen with no pull under way, and with one completed.
+        self._no_pull_at = self._pulled_at = time.monotonic()
+        self.max_length = 0  # of a prompt and its answer; known once the cache is described
+
+    def is_stuck_pulling(self) -> bool:
+        """vLLM tells only of all its pulls together, and on a busy pod one is always under way."""
+        now, lease = time.monotonic(), self._lease_seconds
+        if now - self._no_pull_at > _PATIENCE * lease:
+            return True
+        return now - max(self._no_pull_at, self._pulled_at) > lease
 
     def _why_no_cache(self) -> str | None:
         # vLLM opens its API only after it has registered the cache with NIXL.
@@ -62,13 +76,16 @@ class VllmRun(EngineRun):
             raise FatalError("EngineFrozen", "vLLM stopped answering as soon as it was healthy")
         cache = read_metrics(metrics[1]).cache
         try:
+            async with asyncio.timeout(_FIRST_READ_TIMEOUT.total):
+                tokenized = await self._api.ask("/tokenize", {"prompt": "1"}, Tokenized)
+            self.max_length = tokenized.max_model_len
             identity = identity | {
                 "vLLM's version": self._api.read(version[1], _Version).version,
                 "cache.dtype": cache["cache_dtype"],
                 "cache.blockSize": cache["block_size"],
             }
-        except (KeyError, HttpError) as error:
-            cause = "this vLLM does not report its version and its cache; 0.32 and later do"
+        except (KeyError, HttpError, TimeoutError) as error:
+            cause = "this vLLM does not report its version, cache and context; 0.32 and later do"
             raise FatalError("InvalidConfig", cause) from error
         return CacheStatus(
             incarnation=self._state.incarnation,
@@ -82,7 +99,7 @@ class VllmRun(EngineRun):
     async def _watch_work(self) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._probe_when_quiet())
-            while self._quiet_seconds < self._frozen_seconds:
+            while not self._is_frozen():
                 asked = time.monotonic()
                 if page := await self._api.get("/metrics", aiohttp.ClientTimeout(_READ_SECONDS)):
                     self._take(read_metrics(page[1]), asked)
@@ -90,7 +107,23 @@ class VllmRun(EngineRun):
                 # A pause of the whole node says nothing of the engine, so it is not counted.
                 longest = _READ_SECONDS + _READ_EVERY_SECONDS
                 self._quiet_seconds += min(time.monotonic() - asked, longest)
-            raise FatalError("EngineFrozen", f"vLLM did no work for {self._frozen_seconds:g} s")
+            raise FatalError("EngineFrozen", f"vLLM did no work for {self._quiet_seconds:.0f} s")
+
+    def _is_frozen(self) -> bool:
+        """An engine that computes may be compiling, or in a long step. It may also spin in vain."""
+        share = self._quiet_seconds / self._frozen_seconds
+        if share < 1 / 2:
+            self._cpu_seconds_before = None
+        elif self._cpu_seconds_before is None:
+            self._cpu_seconds_before = self._server.helpers_cpu_seconds()
+        elif share >= 1:
+            used = self._server.helpers_cpu_seconds() - self._cpu_seconds_before
+            return share >= _PATIENCE or used < _BUSY_SHARE * self._quiet_seconds
+        return False
+
+    def _why_stalled(self) -> str | None:
+        is_stalled = self._quiet_seconds >= self._frozen_seconds
+        return f"no step has ended for {self._frozen_seconds:g} s" if is_stalled else None
 
     def _take(self, reading: Reading, asked: float) -> None:
         if not reading.cache:  # an error page, which must not pass for an empty cache
@@ -102,7 +135,9 @@ class VllmRun(EngineRun):
         if not reading.holds_kv:
             self._state.held_no_kv(asked)
         if not reading.is_pulling:
-            self.no_pull_at = asked
+            self._no_pull_at = asked
+        if last and reading.counters["bytes_pulled"] != last.counters["bytes_pulled"]:
+            self._pulled_at = asked
 
     async def _probe_when_quiet(self) -> NoReturn:
         """An engine with a full cache cannot answer, but its queue shows each probe come and go."""

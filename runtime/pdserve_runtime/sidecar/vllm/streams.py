@@ -11,15 +11,17 @@ import msgspec
 from pdserve_runtime.sidecar.proxy import BrokenStreamError
 from pdserve_runtime.sidecar.vllm.answers import ABORTED, without_token_ids
 from pdserve_runtime.sidecar.vllm.resume import Resumed
-from pdserve_runtime.web.resume import END_NOTE, OPAQUE_NOTE, note_start
+from pdserve_runtime.web.resume import END_NOTE, OPAQUE_NOTE, TEXT_NOTE, note_start
 from pdserve_runtime.web.sse import END_OF_STREAM, event
 
 _ABORTED = b'"finish_reason":"%s"' % ABORTED.encode()
+# An aborted response claims to be completed. Only one with no token at all can be told apart.
+EMPTY_RESPONSE = b'"output_tokens":0,"output_tokens_details"'
 _ERROR = b'data: {"error"'
 _DONE = END_OF_STREAM.strip()
 _ROLE = b'"delta":{"role":"assistant","content":""}'
 _CLOSING = re.compile(rb'"finish_reason":"|"choices":\[\]')
-_TEXT = re.compile(rb'"(?:text|delta":\{"content)":"[^"\\]*(?:\\.[^"\\]*)*"\}?,"logprobs":null')
+_TEXT = re.compile(rb'"(?:text|delta":\{"content)":"([^"\\]*(?:\\.[^"\\]*)*)"\}?,"logprobs":null')
 _TOKENS = b'"token_ids":['
 _NOTE = note_start(0, taken_back=0)
 
@@ -27,14 +29,14 @@ _NOTE = note_start(0, taken_back=0)
 class Events:
     """Passes whole events on, and breaks off where the engine gives the answer up."""
 
-    def __init__(self, *, hides_ids: bool) -> None:
-        self._hides_ids, self._held = hides_ids, b""
+    def __init__(self, *, hides_ids: bool, aborted: bytes = _ABORTED) -> None:
+        self._hides_ids, self._aborted, self._held = hides_ids, aborted, b""
 
     def __call__(self, data: bytes) -> bytes:
         events, gap, self._held = (self._held + data).rpartition(b"\n\n")
         if not gap:
             return b""
-        if _ABORTED in events:
+        if self._aborted in events:
             raise BrokenStreamError
         events = self._translate(events)
         return without_token_ids(events) if self._hides_ids else events
@@ -46,9 +48,9 @@ class Events:
 class NotedEvents(Events):
     """Puts a note before each event, from which another pod can carry the stream on."""
 
-    def __init__(self, resumed: Resumed | None, *, hides_ids: bool) -> None:
+    def __init__(self, resumed: Resumed | None, *, hides_ids: bool, counts_text: bool) -> None:
         super().__init__(hides_ids=hides_ids)
-        self._resumed = resumed
+        self._resumed, self._counts_text = resumed, counts_text
         self._note_start = note_start(0, taken_back=resumed.taken_back if resumed else 0)
 
     def _translate(self, events: bytes) -> bytes:
@@ -69,11 +71,12 @@ class NotedEvents(Events):
         if _ROLE in one:
             return _NOTE
         _, found, tokens = one.rpartition(_TOKENS)
-        if not (found and _TEXT.search(one)):  # a parser has taken part of the text
+        if not (found and (text := _TEXT.search(one))):  # a parser has taken part of the text
             return OPAQUE_NOTE
         start, self._note_start = self._note_start, _NOTE
         tokens = tokens[: tokens.index(b"]")].replace(b",", b" ")
-        return b"%s %s" % (start, tokens) if tokens else start
+        note = b"%s %s" % (start, tokens) if tokens else start
+        return note + TEXT_NOTE % len(text[1]) if self._counts_text else note
 
 
 def _as_if_unbroken(one: bytes, resumed: Resumed) -> bytes:

@@ -7,6 +7,7 @@ A token is a byte. The model copies a passage that it has seen, and otherwise ma
 its weights and its KV. A file in the folder $STAND_IN_SWITCHES turns on the switch of its name:
 
     freeze        the engine core does nothing, while /health stays 200
+    spin          a child process uses a tenth of a core, if this is on at the start
     hold-start    the API does not open
     hold-stream   each answer pauses after its third token
     abort         each answer ends as it does when vLLM stops
@@ -15,6 +16,8 @@ its weights and its KV. A file in the folder $STAND_IN_SWITCHES turns on the swi
     recompute     decode ignores the params, as with the policy `recompute`
     garble        pulled KV is not what prefill holds
     dull          the model gives one answer to every prompt
+    midnight      the chat template gives a longer prompt
+    hold-text     a parser holds each chat's text back
     reason        a parser takes each chat's text for reasoning
 """
 

@@ -44,7 +44,8 @@ def _prompts(body):
         return [given]
     if "messages" in body:
         turns = "".join(f"<{turn['role']}>{turn['content']}" for turn in body["messages"])
-        return [list(f"{turns}<assistant>".encode())]
+        date = "It is the first day of a new year." * is_on("midnight")
+        return [list(f"{date}{turns}<assistant>".encode())]
     prompt = body["prompt"]
     prompts = [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
     return [list(one.encode()) if isinstance(one, str) else one for one in prompts]
@@ -99,9 +100,6 @@ class Api:
             return _json(_refusal(400, "max_tokens or min_tokens is not valid"), 400)
         if body.get("stream_options") and not body.get("stream"):
             return _json(_refusal(400, "stream_options needs stream"), 400)
-        if body.get("tools") and body.get("tool_choice") != "none":  # noqa: SIM102
-            if not self._args.tool_call_parser:
-                return _json(_refusal(400, "tool choice requires --tool-call-parser"), 400)
         if not self._core.serves(body["model"]):
             if params.get("do_remote_prefill"):
                 with suppress(LoadError):
@@ -180,7 +178,11 @@ class _Answer:
             async for token, text, end in self._steps(prompt):
                 if is_first and self._is_chat:
                     yield self._role(index, prompt)
-                delta = {"reasoning" if is_on("reason") else "content": text}
+                delta = {
+                    "reasoning" if is_on("reason") else "content": ""
+                    if is_on("hold-text")
+                    else text
+                }
                 said = {"delta": delta} if self._is_chat else {"text": text}
                 choice = {"index": index} | said | {"logprobs": None, "finish_reason": end}
                 if not self._is_chat:

@@ -79,6 +79,8 @@ class Core:
             if "remote_block_ids" not in params:
                 os._exit(1)
             pulled = await self._pull(params)
+            if len(prompt) > len(pulled) + self.args.block_size:
+                os._exit(1)
             kv, source = pulled[: len(prompt) - 1] + kv[-1:], "external_kv_transfer"
         if key in self._prefixes:
             kv, source = self._prefixes[key], "local_cache_hit"

@@ -4,13 +4,22 @@ import argparse
 import asyncio
 import os
 import signal
+import sys
 import time
 
 from aiohttp import web
 
-from stand_in import hold
+from stand_in import hold, is_on
 from stand_in.api import Api
 from stand_in.core import Core
+
+_SPIN = """
+import time
+while True:
+    time.sleep(0.1)
+    until = time.process_time() + 0.01
+    while time.process_time() < until: pass
+"""
 
 
 def parse():
@@ -24,7 +33,6 @@ def parse():
     parser.add_argument("--block-size", type=int, default=16)
     parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--lora-modules", nargs="+", default=[])
-    parser.add_argument("--tool-call-parser")
     lease = "--kv-transfer-config.kv_connector_extra_config.kv_lease_duration"
     parser.add_argument(lease, dest="lease_seconds", type=int, default=30)
     args, others = parser.parse_known_args()
@@ -39,6 +47,8 @@ async def serve(args):
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
     host = os.environ["VLLM_NIXL_SIDE_CHANNEL_HOST"]
     await core.open_channel(host, int(os.environ["VLLM_NIXL_SIDE_CHANNEL_PORT"]))
+    if is_on("spin"):
+        await asyncio.create_subprocess_exec(sys.executable, "-c", _SPIN)
     await hold("hold-start")
     app = web.Application(client_max_size=1 << 25)
     app.add_routes(Api(args, core).routes())

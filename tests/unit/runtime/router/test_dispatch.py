@@ -131,4 +131,6 @@ def test_a_stream_is_carried_on_from_its_notes_if_the_pod_says_it_can_be(dispatc
         "data: {}\n\ndata: [DONE]\n\n",
         {"resumes": 1},
     )
-    assert decode.bodies[1]["pdserve_resume"]["sent"] == {"0": {"tokens": [17], "finished": False}}
+    assert decode.bodies[1]["pdserve_resume"]["sent"] == {
+        "0": {"tokens": [17], "finished": False, "text_bytes": 0}
+    }

@@ -59,6 +59,7 @@ def test_the_fields_that_name_a_peer_are_dropped():
         ({"prompt": "a", "use_beam_search": True}, False),
         ({"prompt": "a", "prompt_logprobs": 0}, False),
         ({"prompt": "a", "echo": True}, False),
+        ({"prompt": "a", "truncate_prompt_tokens": -1}, False),
         (chat({"type": "image_url", "image_url": {"url": PICTURE}}), False),
     ],
 )
