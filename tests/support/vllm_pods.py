@@ -148,7 +148,16 @@ class VllmPod(ModelPod):
             return self.get(path)
 
         wait_for(is_ready, f"{self.url}{path}", self._patience)
+        self._calm_nixl()
         return self
+
+    def _calm_nixl(self):
+        """NIXL's progress thread spins for ever, and would take half of a real engine's CPU time."""
+        with suppress(StopIteration):  # a stand-in has no such process
+            core = self.engine_core()
+            for thread in core.threads():
+                if thread.id != core.pid:
+                    os.setpriority(os.PRIO_PROCESS, thread.id, 19)
 
     def wait_cause(self):
         return wait_for(lambda: self.status().cause, "a failure", self._patience)
