@@ -11,8 +11,8 @@ from aiohttp import web
 from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.errors import HttpError, not_ready
 
-# The read timeout is long, since an engine sends nothing of a whole answer until it has finished.
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=1800)
+# A read has its caller's deadline, which for a client's request is the router's.
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=5)
 _METRICS_TIMEOUT = aiohttp.ClientTimeout(30)
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import NamedTuple
 
 import aiohttp
@@ -33,6 +33,7 @@ from pdserve_runtime.web.tracing import CHAT_ROUTE, TEXT_ROUTE
 
 _LATE = "the first token did not come within the lease"
 _CHECK_SECONDS = 1
+_DISCARD_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +81,12 @@ class Decode:
     async def discard(self, grant: Grant) -> None:
         """vLLM has its peer free the blocks of a request that it refuses."""
         body = {"model": secrets.token_hex(8), "prompt": [0], TRANSFER_FIELD: grant.params}
-        async with self._api.post(TEXT_ROUTE, body) as answer:
-            await answer.read()
+        with suppress(TimeoutError):  # the lease then runs out by itself
+            async with (
+                asyncio.timeout(_DISCARD_SECONDS),
+                self._api.post(TEXT_ROUTE, body) as answer,
+            ):
+                await answer.read()
 
     async def answer(self, leg: Leg, claimed: Claimed | None = None) -> web.StreamResponse:
         body = leg.body
