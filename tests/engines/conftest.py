@@ -43,7 +43,7 @@ def new_pod(model):
         model=model,
         command=REAL or STAND_IN,
         args=TOOL_ARGS,
-        settings={"lease_seconds": LEASE_SECONDS},
+        settings={"lease_seconds": LEASE_SECONDS, "frozen_seconds": 240},
     )
 
 

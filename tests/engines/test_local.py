@@ -28,7 +28,7 @@ COMMAND = Path(os.environ.get("PDSERVE_TEST_VLLM", STAND_IN))
 @pytest.fixture
 def local(tmp_path, keep):
     def start(name, env=None, **role):
-        role = {"gpus": 0, "maxSequences": 8} | role
+        role = {"gpus": 0, "maxSequences": 8, "args": ["--dtype=float32"]} | role
         model = {"name": str(name), "servedName": secret("")["model"], "maxLength": 1024}
         spec = {"model": model, "cache": {"size": "128Mi"}, "prefill": role, "decode": role}
         (file := tmp_path / "chat.yaml").write_text(yaml.safe_dump(manifest(**VLLM | spec)))

@@ -24,6 +24,7 @@ from tests.unit.operator.builders import deployment
 
 STAND_IN = Path(__file__).parent / "vllm_stand_in/bin/vllm"
 START_SECONDS = 900
+_QUICK = ["--dtype=float32"]  # many CPUs only emulate bfloat16, at a fraction of the speed
 # These make a real engine small, and keep it to one thread.
 _SMALL = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -36,13 +37,14 @@ _SMALL = {
 
 def vllm_config(model, role, args=(), *, source=None, cache=None, **spec):
     roles = {
-        name: {"gpus": 0, "maxSequences": 8, "args": [*args]} for name in ("prefill", "decode")
+        name: {"gpus": 0, "maxSequences": 8, "args": [*_QUICK, *args]}
+        for name in ("prefill", "decode")
     }
     resource = deployment(
         engine="vllm",
         image="registry.example/vllm:1",
         model={"name": str(model), "servedName": MODEL, "maxLength": 1024} | (source or {}),
-        cache={"size": "32Mi"} | (cache or {}),
+        cache={"size": "64Mi"} | (cache or {}),
         **roles | spec,
     )
     return vllm.vllm_launch(resource.spec, pod_config(resource, role)).config
@@ -71,7 +73,7 @@ class VllmPod(ModelPod):
         self._folder = tempfile.TemporaryDirectory(prefix="pdserve-")
         self.folder, self._command, self._env = Path(self._folder.name), command, env or {}
         self._patience = 120 if command == STAND_IN else START_SECONDS
-        self._args = [*args, *unchecked_args]
+        self._args = [*_QUICK, *args, *unchecked_args]
         config = vllm_config(model, role, args, **spec)
         ports = VllmPorts(**{name: free_port() for name in VllmPorts.model_fields})
         local = {"ports": ports, "console_file": str(self.folder / "console.log")}
@@ -131,7 +133,7 @@ class VllmPod(ModelPod):
             with_console_file([*map(str, command), *words], self.settings.console_file),
             env=os.environ | env,
             stdout=subprocess.DEVNULL,
-            start_new_session=True,
+            process_group=0,  # in a session of its own, its threads' priorities would not count
             preexec_fn=die_with_parent,
         )
 

@@ -42,9 +42,9 @@ class Process(NamedTuple):
         return True
 
     def helpers_cpu_seconds(self) -> float:
-        """The CPU time of the other processes of its session, which a container's all share."""
-        session = _session_of(self.pid)
-        others = [pid for pid in _pids() if pid != self.pid and _session_of(pid) == session]
+        """The CPU time of the other processes of its group, which a container's all share."""
+        group = _group_of(self.pid)
+        others = [pid for pid in _pids() if pid != self.pid and _group_of(pid) == group]
         ticks = sum(stat[1] for pid in others if (stat := process_stat(pid)))
         return ticks / os.sysconf("SC_CLK_TCK")
 
@@ -100,9 +100,9 @@ def _pids() -> list[int]:
     return sorted(int(entry.name) for entry in _PROC.glob("[0-9]*"))
 
 
-def _session_of(pid: int) -> int | None:
+def _group_of(pid: int) -> int | None:
     with suppress(OSError):
-        return os.getsid(pid)
+        return os.getpgid(pid)
     return None
 
 
