@@ -5,7 +5,7 @@ neither a new field, nor a new chart default, nor spelling out a default replace
 """
 
 from pdserve_operator.api import Spec
-from pdserve_operator.api.names import MODEL_ROLES, PodRole
+from pdserve_operator.api.names import GPU_RESOURCE, MODEL_ROLES, PodRole
 from pdserve_operator.objects import digest
 from pdserve_operator.render.engines import ENGINE_PODS
 from pdserve_runtime.contract import Role
@@ -28,6 +28,8 @@ _AGREED = (
 )
 # These fields count only through the device, rank count and transport that they select.
 _AGREED_BY_EFFECT = ("prefill.gpus", "decode.gpus", "transfer.backend")
+# These fields default to None, which means the same as these values.
+_SAME_AS_UNSET: tuple[object, ...] = (("adapters", []), ("gpuResource", GPU_RESOURCE))
 # A router's hash covers its whole rendered pod. These are the fields that the pod depends on.
 _SHAPING_ROUTERS = (
     *("router.resources", "router.podTemplate", "router.minHandoffChars", "router.apiKeySecret"),
@@ -76,6 +78,6 @@ def _set_by_user(spec: Spec, *paths: str) -> dict[str, object]:
     for path in paths:
         parent, _, field = path.rpartition(".")
         holder = changed.get(parent, {}) if parent else changed
-        if field in holder:
+        if field in holder and (field, holder[field]) not in _SAME_AS_UNSET:
             found[path] = holder[field]
     return found

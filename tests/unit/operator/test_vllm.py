@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 from pydantic import ValidationError
 
 from pdserve_cli.manifest import load_deployment
@@ -120,7 +121,14 @@ def test_a_refused_flag_is_named_with_its_reason_and_its_neighbours_pass():
 @pytest.mark.parametrize("name", FIXED_VARIABLES)
 def test_a_pod_template_cannot_set_a_variable_that_the_promise_needs(name):
     with pytest.raises(render.TemplateError, match=f"spec.decode.podTemplate.* {name}: "):
-        pod(**with_container(env=[{"name": name, "value": "1"}]))
+        pod(**with_container(env=[{"name": name, "value": "2"}]))
+
+
+def test_a_key_in_a_secret_that_is_read_whole_cannot_lock_the_sidecar_out():
+    (engine,) = pod(**with_container(envFrom=[{"secretRef": {"name": "vllm"}}]))["containers"]
+    env = env_of(engine)  # the kubelet prefers `env` to `envFrom`
+    assert (env["VLLM_API_KEY"], env["VLLM_DP_SIZE"]) == ("", "1")
+    assert FIXED_VARIABLES.keys() - env.keys() == {"VLLM_CPU_KVCACHE_SPACE"}
 
 
 def test_a_pod_template_sets_other_variables_but_not_the_command_line():
@@ -145,6 +153,15 @@ def test_a_pod_template_sets_other_variables_but_not_the_command_line():
 def test_what_starts_a_revision(edit, is_new):
     assert (revision(**edit) != revision()) == is_new
     assert any(pod(role, **edit) != pod(role) for role in ("prefill", "decode"))
+
+
+@pytest.mark.parametrize("edit", [with_adapters(), on_both(gpuResource="nvidia.com/gpu")])
+def test_spelling_out_a_default_replaces_no_pod(edit):
+    before, after = (deployment(**VLLM | one) for one in ({}, edit))
+    assert before.spec != after.spec
+    for role in ("prefill", "decode"):
+        old, new = (render.replica_set(one, role, Defaults()) for one in (before, after))
+        assert old["metadata"]["name"] == new["metadata"]["name"]
 
 
 def test_roles_must_agree_on_a_flag_in_any_spelling_unless_prefill_is_off():
@@ -187,6 +204,14 @@ def test_the_console_is_shown_and_appended_and_the_engine_keeps_its_pid_and_word
     assert engine.returncode == -signal.SIGTERM
     assert shown == json.dumps([engine.pid, *odd]) + "\noops\n"
     assert file.read_text() == "earlier\n" + shown
+
+
+def test_the_manuals_rdma_recipe_lets_the_sidecar_read_the_engines_files():
+    """Linux opens /proc/PID/root only to a process that has every capability of that one."""
+    section = (REPO / "docs/vllm.md").read_text().partition("### RDMA")[2]
+    found = pod(**on_both(**yaml.safe_load(section.split("```")[1].removeprefix("yaml"))))
+    for container in (found["containers"][0], found["initContainers"][-1]):
+        assert container["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
 
 
 def test_the_manual_lists_every_refused_or_agreed_name():

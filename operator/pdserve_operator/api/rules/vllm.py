@@ -90,6 +90,7 @@ RESERVED = (
 
 _NAME = "^-[qnr]|^-[^=.]*"  # the value of a one-letter flag may follow it directly
 _PATH = "^[^=+]*"
+# Each of these begins a reserved flag, but vLLM does not read it as an abbreviation.
 _NO_ABBREVIATION = ["", "-", "--tokenizer"]
 
 

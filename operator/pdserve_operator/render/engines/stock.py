@@ -69,7 +69,7 @@ def weights_folder(source: str, link: str, scratch: str = SCRATCH) -> str:
 
 
 def with_console_file(command: Sequence[str], file: str) -> list[str]:
-    """Also appends the command's output to `file`. It takes the shell's place, and its signals."""
+    """Also appends the command's output to `file`. It is run by exec, so that it gets signals."""
     script = 'exec > >(exec tee -a "$1") 2>&1; shift; exec "$@"'
     return ["bash", "-c", script, "console", file, *command]
 

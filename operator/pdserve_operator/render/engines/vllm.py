@@ -41,6 +41,8 @@ _SWITCHED_OFF = {
     "VLLM_ALLOW_INSECURE_SERIALIZATION": "the engine would unpickle what it is sent",
     "VLLM_USE_RUST_FRONTEND": "the sidecar knows only the Python server's answers",
 }
+# These get vLLM's own defaults, so that a value from the image or from `envFrom` has no effect.
+_LEFT_AT_DEFAULT = {"VLLM_API_KEY": "", "VLLM_DP_SIZE": "1", "VLLM_MODEL_REDIRECT_PATH": ""}
 FIXED_VARIABLES = _SWITCHED_OFF | {
     **dict.fromkeys(
         (*ADDRESS_VARIABLES, "VLLM_NIXL_SIDE_CHANNEL_PORT"), "peers reach the engine there"
@@ -146,6 +148,7 @@ def vllm_env(settings: VllmSettings) -> dict[str, str]:
     """What vLLM needs wherever it runs, besides its own address in ADDRESS_VARIABLES."""
     return {
         **dict.fromkeys(_SWITCHED_OFF, "0"),
+        **_LEFT_AT_DEFAULT,
         "VLLM_NIXL_SIDE_CHANNEL_PORT": str(settings.ports.side_channel),
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
