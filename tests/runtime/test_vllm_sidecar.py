@@ -5,6 +5,7 @@ import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import requests
 
@@ -251,3 +252,17 @@ def test_leases_answer_only_to_the_pod_key(tiny_model, tmp_path, keep):
     router = keep(Router(*pair, pod_key_file=str(key_file))).wait_pods(*pair)
     assert "violet" in answer_of(router.post(**secret("violet")))
     assert decode.status().counters.pulls_done == 1
+
+
+def test_streams_leave_the_routers_connections_open_for_the_next(pods, router):
+    def connections():
+        opened = psutil.Process(router.process.pid).net_connections()
+        return {one.laddr.port for one in opened if one.raddr and one.raddr.port == pods[1].port}
+
+    seen = set()
+    for _ in range(10):
+        with pods[1].switched("hold-stream"):
+            stream = router.post(prompt="a", stream=True)
+            seen |= connections()
+        assert answer_of(stream)
+    assert len(seen) <= 3, "one for the pod's status and one for streams, and they may swap"

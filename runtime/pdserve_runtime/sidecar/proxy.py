@@ -1,12 +1,15 @@
 """Passes a stock engine's stream on to the router."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
 import aiohttp
 from aiohttp import web
 
-from pdserve_runtime.web.sse import EVENT_STREAM_HEADERS
+from pdserve_runtime.web.sse import END_OF_STREAM, EVENT_STREAM_HEADERS
+
+_END_SECONDS = 1
 
 
 class BrokenStreamError(Exception):
@@ -24,12 +27,14 @@ async def pass_stream(
     """`begun` is what has been read of the stream already."""
     stream = web.StreamResponse(headers=EVENT_STREAM_HEADERS | (headers or {}))
     # A broken stream needs no error of its own, since the router notices that its end is missing.
-    with suppress(aiohttp.ClientError, ConnectionError, BrokenStreamError):
+    with suppress(aiohttp.ClientError, ConnectionError, TimeoutError, BrokenStreamError):
         await stream.prepare(request)
-        data = begun or await answer.content.readany()
-        while data:
-            if events := translate(data):
-                await stream.write(events)
-            data = await answer.content.readany()
-        await stream.write_eof()
+        data, events = begun or await answer.content.readany(), b""
+        while data and not (events := translate(data)).endswith(END_OF_STREAM):
+            await stream.write(events)
+            data, events = await answer.content.readany(), b""
+        # A connection can be used again only if its body has ended when its reader sees [DONE].
+        await stream.write_eof(events)
+        async with asyncio.timeout(_END_SECONDS):
+            await answer.content.read()
     return stream
