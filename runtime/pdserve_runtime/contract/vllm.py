@@ -7,7 +7,8 @@ from pdserve_runtime.contract.base import Message
 from pdserve_runtime.contract.sidecar import StockSettings
 
 # These flags decide a prompt's tokens, its KV or its answer, so every pod of a revision needs the
-# same. vLLM's own handshake compares few of them.
+# same. vLLM's own handshake compares few of them. They enter the revision, so adding one would
+# replace the pods of whoever uses it.
 AGREED_FLAGS = (
     *("--dtype", "--quantization", "--quantization-config", "--hf-overrides", "--hf-config-path"),
     *("--tokenizer", "--tokenizer-mode", "--chat-template", "--chat-template-content-format"),
@@ -19,6 +20,7 @@ AGREED_FLAGS = (
     *("--trust-remote-code", "--model-class-overrides", "--mm-processor-kwargs"),
     *("--lora-target-modules", "--exclude-tools-when-tool-choice-none"),
     *("--enable-auto-tool-choice", "--tool-call-parser", "--reasoning-parser"),
+    *("--model-loader-extra-config", "--runner", "--convert"),
 )
 _WHOLE_FLAGS = ("--model", "--config", "--kv-cache-dtype")  # each also begins a longer flag
 _SHORT_FLAGS = {"-q": "--quantization", "-ac": "--attention-config", "-sc": "--speculative-config"}
