@@ -163,7 +163,8 @@ def results(engines: Engines) -> Iterator[tuple[str, Outcomes]]:
     yield "The same prompt again, after that", on_old(partial(asked_again, bodies=late))
     yield "The params are another prompt's", on_old(swapped)
     yield "A list of two prompts", on_old(asked(prompt=secret_prompts()))
-    yield "n is 2", on_old(asked(n=2))
+    # vLLM refuses n above 1 at temperature 0, and top_k 1 is as greedy.
+    yield "n is 2", on_old(asked(n=2, temperature=1, top_k=1))
     yield "The params are used twice", on_old(used_twice)
     yield "The side channel is closed", on_old(changed_before_engine(closed_channel))
     yield "A wrong engine id", on_old(changed_before_engine(unknown_engine))
