@@ -87,14 +87,10 @@ class InstantVllm:
     def routes(self) -> list[web.RouteDef]:
         routes = [web.get(path, self._version) for path in ("/health", "/version")]
         routes.append(web.get("/metrics", self._metrics))
-        routes.append(web.post("/tokenize", self._tokenize))
         return [*routes, web.post("/v1/chat/completions", self._chat)]
 
     async def _version(self, _: web.Request) -> web.Response:
         return web.json_response({"version": "0.32.0"})
-
-    async def _tokenize(self, _: web.Request) -> web.Response:
-        return web.json_response({"tokens": _PROMPT, "max_model_len": 1 << 16})
 
     async def _metrics(self, _: web.Request) -> web.Response:
         series = {

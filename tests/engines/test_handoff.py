@@ -180,10 +180,3 @@ def test_a_drain_refuses_new_work_and_waits_for_held_kv(pair):
         assert pulls(decode, before) == (1, 0)
     finally:
         prefill.restart_supervisor()
-
-
-def test_a_chat_whose_answer_would_not_fit_is_refused_as_by_the_engine_alone(pair):
-    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1020}
-    ours, theirs = pair.router.post(CHAT, **body), pair.decode.ask_engine(CHAT, **body)
-    assert (ours.status_code, ours.json()) == (400, theirs.json())
-    pair.prefill.wait_no_kv()

@@ -37,13 +37,13 @@ def pulls(pair):
 
 def test_openai_parses_structured_output(client, pulls):
     answer = client.chat.completions.parse(
-        **GREEDY, messages=MESSAGES, response_format=Capital, max_tokens=40
+        **GREEDY, messages=MESSAGES, response_format=Capital, max_tokens=80
     )
     assert answer.choices[0].message.parsed == Capital(city="Paris") and pulls() == 1
 
 
 def test_openai_streams_text_and_a_tool_call(client, pulls):
-    with client.chat.completions.stream(**GREEDY, messages=MESSAGES, max_tokens=40) as stream:
+    with client.chat.completions.stream(**GREEDY, messages=MESSAGES, max_tokens=80) as stream:
         text = "".join(event.delta for event in stream if event.type == "content.delta")
         assert "Paris" in text == stream.get_final_completion().choices[0].message.content
     with client.chat.completions.stream(
@@ -51,7 +51,7 @@ def test_openai_streams_text_and_a_tool_call(client, pulls):
         messages=MESSAGES,
         tools=[openai.pydantic_function_tool(Capital)],
         tool_choice={"type": "function", "function": {"name": "Capital"}},
-        max_tokens=40,
+        max_tokens=80,
     ) as stream:
         (call,) = stream.get_final_completion().choices[0].message.tool_calls
     assert call.function.parsed_arguments == Capital(city="Paris") and pulls() == 2
@@ -72,9 +72,11 @@ def test_openai_gets_responses_from_decode_alone_and_they_are_metered(client, pa
 
 def test_langchain_binds_tools_and_structures_output(pair, pulls):
     chat = ChatOpenAI(
-        **GREEDY, base_url=f"{pair.router.url}/v1", api_key="none", max_tokens=40, max_retries=0
+        **GREEDY, base_url=f"{pair.router.url}/v1", api_key="none", max_tokens=80, max_retries=0
     )
-    (call,) = chat.bind_tools([Capital], tool_choice="Capital").invoke(QUESTION).tool_calls
+    (call,) = (
+        chat.bind_tools([Capital], tool_choice="Capital", strict=True).invoke(QUESTION).tool_calls
+    )
     assert (call["name"], call["args"]) == ("Capital", {"city": "Paris"})
     assert chat.with_structured_output(Capital).invoke(QUESTION) == Capital(city="Paris")
     assert pulls() == 2
@@ -124,8 +126,8 @@ def test_reasoning_and_drafts_work_behind_a_handoff(new_pod, keep):
     router = keep(Router(*pods)).wait_pods(*pods)
 
     said = "Here is my thought process: it is in France. Here is my response: Paris."
-    body = GREEDY | {"messages": [{"role": "user", "content": f"Repeat exactly: {said}"}]}
-    body |= {"max_tokens": 40, "stop": "Paris.", "include_stop_str_in_output": True}
+    turn = [{"role": "user", "content": "Say it."}, {"role": "assistant", "content": said}]
+    body = GREEDY | {"messages": [*turn, *turn, turn[0]], "max_tokens": 30}
     ours, theirs = (
         ask("/v1/chat/completions", **body).json()["choices"][0]["message"]
         for ask in (router.post, decode.ask_engine)

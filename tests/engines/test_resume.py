@@ -8,7 +8,7 @@ from tests.support.vllm_pods import chunks_of, text_of
 
 COUNTING = "one two three four five six seven eight nine ten, " * 3 + "one two three"
 # Each of these characters takes several tokens, and the model goes on with the pattern.
-WIDE = "鑫🦩 and " * 8
+WIDE = "one 🦩 two 鑫 " * 5 + "one"
 GREEDY = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
 CHAT = "/v1/chat/completions"
 

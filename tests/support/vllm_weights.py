@@ -29,7 +29,7 @@ def write_adapter(model, folder, seed=0, rank=8):
     config, random = json.loads((model / "config.json").read_text()), np.random.default_rng(seed)
     width = config["hidden_size"]
     tensors = {
-        f"base_model.model.model.layers.{layer}.self_attn.q_proj.lora_{part}.weight": 0.1
+        f"base_model.model.model.layers.{layer}.self_attn.q_proj.lora_{part}.weight": 0.3
         * random.standard_normal(shape, np.float32)
         for layer in range(config["num_hidden_layers"])
         for part, shape in (("A", (rank, width)), ("B", (width, rank)))

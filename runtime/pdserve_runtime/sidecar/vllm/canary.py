@@ -23,7 +23,8 @@ class VllmCanary:
     def __init__(self, api: EngineApi, claims: Claims, prefill: Side) -> None:
         self._api, self._claims, self._prefill = api, claims, prefill
 
-    async def prove(self, max_length: int) -> str | None:
+    async def prove(self) -> str | None:
+        max_length = (await self._api.ask("/tokenize", {"prompt": "1"}, Tokenized)).max_model_len
         block_size = self._prefill.cache.block_size
         return await prove_by_decoy(self, self._cross, block_size=block_size, max_length=max_length)
 

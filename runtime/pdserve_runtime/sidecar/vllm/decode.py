@@ -60,9 +60,6 @@ class Decode:
     async def hand_off(self, leg: Leg, ticket: TransferParams, digest: str) -> web.StreamResponse:
         try:
             claimed = await self._claims.claim(ticket, digest)
-            if not self._fits(leg.body, claimed.grant):
-                await self.discard(claimed.grant)
-                return await self.answer(leg)
             try:
                 return await self.answer(leg, claimed)
             except _ClientsFault:
@@ -72,11 +69,6 @@ class Decode:
             log.warning("computing the prompt here, since its pull failed: %s", error)
             self._state.counters["pulls_failed"] += 1
         return await self.answer(leg)
-
-    def _fits(self, body: Json, grant: Grant) -> bool:
-        """Given token ids, vLLM would shorten a chat's answer that it should refuse as too long."""
-        asked = body.get("max_completion_tokens") or body.get("max_tokens")
-        return not isinstance(asked, int) or len(grant.prompt) + asked <= self._run.max_length
 
     async def discard(self, grant: Grant) -> None:
         """vLLM has its peer free the blocks of a request that it refuses."""

@@ -63,12 +63,12 @@ class VllmPod(StockEngine):
         self._resumes = engine_resumes(words, self._settings.model_folder)
         self._parses_tools = any(flag.may_be("--tool-call-parser") for flag in flags_in(words))
         checkpoint = VllmCheckpoint(self._config, self._settings, server, words)
-        self._run = VllmRun(self._settings, self.state, self._api, server, checkpoint)
-        self._decode = Decode(self._api, self.state, self._claims, self._run)
-        return self._run
+        run = VllmRun(self._settings, self.state, self._api, server, checkpoint)
+        self._decode = Decode(self._api, self.state, self._claims, run)
+        return run
 
     async def _prove(self, prefill: Side, decode: Side) -> str | None:
-        return await VllmCanary(self._api, self._claims, prefill).prove(self._run.max_length)
+        return await VllmCanary(self._api, self._claims, prefill).prove()
 
     async def _answer(self, request: web.Request, body: Json) -> web.StreamResponse:
         path, fields = request.path, engine_fields(body)

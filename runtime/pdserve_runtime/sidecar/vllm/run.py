@@ -18,7 +18,6 @@ from pdserve_runtime.sidecar.engine_api import EngineApi
 from pdserve_runtime.sidecar.processes import Process
 from pdserve_runtime.sidecar.run import EngineRun
 from pdserve_runtime.sidecar.state import SidecarState
-from pdserve_runtime.sidecar.vllm.answers import Tokenized
 from pdserve_runtime.sidecar.vllm.readings import Reading, read_metrics
 from pdserve_runtime.web.errors import HttpError
 from pdserve_runtime.web.tracing import TEXT_ROUTE
@@ -55,7 +54,6 @@ class VllmRun(EngineRun):
         self._cpu_seconds_before: float | None = None  # taken once it has been quiet for a while
         # These say when the engine was last seen with no pull under way, and with one completed.
         self._no_pull_at = self._pulled_at = time.monotonic()
-        self.max_length = 0  # of a prompt and its answer; known once the cache is described
 
     def is_stuck_pulling(self) -> bool:
         """vLLM tells only of all its pulls together, and on a busy pod one is always under way."""
@@ -76,16 +74,13 @@ class VllmRun(EngineRun):
             raise FatalError("EngineFrozen", "vLLM stopped answering as soon as it was healthy")
         cache = read_metrics(metrics[1]).cache
         try:
-            async with asyncio.timeout(_FIRST_READ_TIMEOUT.total):
-                tokenized = await self._api.ask("/tokenize", {"prompt": "1"}, Tokenized)
-            self.max_length = tokenized.max_model_len
             identity = identity | {
                 "vLLM's version": self._api.read(version[1], _Version).version,
                 "cache.dtype": cache["cache_dtype"],
                 "cache.blockSize": cache["block_size"],
             }
-        except (KeyError, HttpError, TimeoutError) as error:
-            cause = "this vLLM does not report its version, cache and context; 0.32 and later do"
+        except (KeyError, HttpError) as error:
+            cause = "this vLLM does not report its version and its cache; 0.32 and later do"
             raise FatalError("InvalidConfig", cause) from error
         return CacheStatus(
             incarnation=self._state.incarnation,
