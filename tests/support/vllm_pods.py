@@ -154,7 +154,7 @@ class VllmPod(ModelPod):
         return self
 
     def _calm_nixl(self):
-        """NIXL's progress thread spins for ever, and would take half of a real engine's CPU time."""
+        """NIXL's progress thread spins for ever, and would take half of an engine's CPU time."""
         with suppress(StopIteration):  # a stand-in has no such process
             core = self.engine_core()
             for thread in core.threads():
