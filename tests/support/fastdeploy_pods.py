@@ -1,7 +1,6 @@
 """The real supervisor beside the stand-in for FastDeploy, on loopback. The test is the kubelet."""
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -17,11 +16,11 @@ from pdserve_operator.render.engines.fastdeploy import (
     fastdeploy_command,
     fastdeploy_launch,
 )
-from pdserve_runtime.contract import CONFIG_ENV
 from pdserve_runtime.contract.fastdeploy import FastDeployPorts, FastDeploySettings
 from pdserve_runtime.process.host import die_with_parent
 from pdserve_runtime.sidecar.fastdeploy.run import queue_sockets, signal_path
-from tests.support.pods import HOST, MODEL, ModelPod, Server, free_port
+from tests.support.pods import HOST, MODEL, free_port
+from tests.support.stock_pods import StockPod
 from tests.support.waiting import wait_for
 from tests.unit.operator.api.invalid_specs import FASTDEPLOY
 from tests.unit.operator.builders import deployment
@@ -48,7 +47,7 @@ def _free_ports():
     return FastDeployPorts(**ports)
 
 
-class FastDeployPod(ModelPod):
+class FastDeployPod(StockPod):
     """Its config and command line are the operator's, but for ports and folders."""
 
     def __init__(
@@ -70,8 +69,7 @@ class FastDeployPod(ModelPod):
         self.signal = signal_path(self.settings.ports.engine_queue)
         self.sockets = queue_sockets(self.settings.ports)
         self.on(*switches)
-        self.engine = None
-        self.start_supervisor()
+        super().__init__(self.config, self.folder)
         self.start_engine()
 
     def __exit__(self, *failure):
@@ -80,11 +78,6 @@ class FastDeployPod(ModelPod):
         for path in (self.signal, *self.sockets):
             path.unlink(missing_ok=True)
         self._folder.cleanup()
-
-    def start_supervisor(self):
-        env = {CONFIG_ENV: self.config.model_dump_json(), "TMPDIR": str(self.folder)}
-        command = [sys.executable, "-m", "pdserve_runtime.supervisor"]
-        Server.__init__(self, command, self.config.port, env)
 
     def start_engine(self):
         self.end_container()
@@ -99,17 +92,6 @@ class FastDeployPod(ModelPod):
             start_new_session=True,
             preexec_fn=die_with_parent,
         )
-
-    def end_container(self):
-        if self.engine:
-            with suppress(ProcessLookupError):
-                os.killpg(self.engine.pid, signal.SIGKILL)
-            self.engine.wait(30)
-            self.engine = None
-
-    def on(self, *switches):
-        for switch in switches:
-            (self.folder / switch).touch()
 
     def off(self, *switches):
         for switch in switches:

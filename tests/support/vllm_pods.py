@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -15,10 +14,11 @@ import requests
 from pdserve_operator.render import pod_config
 from pdserve_operator.render.engines import vllm
 from pdserve_operator.render.engines.stock import with_console_file
-from pdserve_runtime.contract import CANARY_OFFER_ROUTE, CANARY_PULL_ROUTE, CONFIG_ENV, CanaryResult
+from pdserve_runtime.contract import CANARY_OFFER_ROUTE, CANARY_PULL_ROUTE, CanaryResult
 from pdserve_runtime.contract.vllm import VllmPorts, VllmSettings
 from pdserve_runtime.process.host import die_with_parent
-from tests.support.pods import HOST, MODEL, ModelPod, Server, free_port
+from tests.support.pods import HOST, MODEL, Server, free_port
+from tests.support.stock_pods import StockPod
 from tests.support.waiting import wait_for
 from tests.unit.operator.builders import deployment
 
@@ -50,7 +50,7 @@ def vllm_config(model, role, args=(), *, source=None, cache=None, **spec):
     return vllm.vllm_launch(resource.spec, pod_config(resource, role)).config
 
 
-class VllmPod(ModelPod):
+class VllmPod(StockPod):
     """Its config and command line are the operator's, but for ports, folders and `settings`.
 
     `unchecked_args` reach the engine without passing the operator's rules.
@@ -87,8 +87,7 @@ class VllmPod(ModelPod):
         )
         self.engine_url = f"http://{HOST}:{ports.api}"
         self.on(*switches)
-        self.engine = None
-        self.start_supervisor()
+        super().__init__(self.config, self.folder)
         self.status()  # the kubelet, too, starts the engine once the sidecar answers
         self.start_engine()
 
@@ -99,11 +98,6 @@ class VllmPod(ModelPod):
         super().__exit__(failed, *failure)
         self._folder.cleanup()
 
-    def start_supervisor(self):
-        env = {CONFIG_ENV: self.config.model_dump_json(), "TMPDIR": str(self.folder)}
-        command = [sys.executable, "-m", "pdserve_runtime.supervisor"]
-        Server.__init__(self, command, self.config.port, env)
-
     def restart_supervisor(self):
         Server.__exit__(self, None)
         self.start_supervisor()
@@ -111,16 +105,10 @@ class VllmPod(ModelPod):
 
     def twin(self):
         """A second sidecar in front of this pod's engine, which a router takes for another pod."""
-        twin = ModelPod.__new__(ModelPod)
         ports = self.settings.ports.model_copy(update={"metrics": free_port()})
         settings = self.settings.model_copy(update={"ports": ports}).model_dump()
-        twin.config = self.config.model_copy(
-            update={"port": free_port(), "engine_settings": settings}
-        )
-        env = {CONFIG_ENV: twin.config.model_dump_json(), "TMPDIR": str(self.folder)}
-        command = [sys.executable, "-m", "pdserve_runtime.supervisor"]
-        Server.__init__(twin, command, twin.config.port, env)
-        return twin
+        own = {"port": free_port(), "engine_settings": settings}
+        return StockPod(self.config.model_copy(update=own), self.folder)
 
     def start_engine(self):
         self.end_container()
@@ -136,13 +124,6 @@ class VllmPod(ModelPod):
             process_group=0,  # in a session of its own, its threads' priorities would not count
             preexec_fn=die_with_parent,
         )
-
-    def end_container(self):
-        if self.engine:
-            with suppress(ProcessLookupError):
-                os.killpg(self.engine.pid, signal.SIGKILL)
-            self.engine.wait(30)
-            self.engine = None
 
     def wait_ready(self, path="/readyz"):
         def is_ready():
@@ -168,11 +149,6 @@ class VllmPod(ModelPod):
     def console(self):
         file = Path(self.settings.console_file)
         return file.read_text(errors="replace") if file.exists() else ""
-
-    def on(self, *switches):
-        """Only the stand-in heeds a switch."""
-        for switch in switches:
-            (self.folder / switch).touch()
 
     @contextmanager
     def switched(self, switch):
