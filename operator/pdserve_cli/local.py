@@ -39,6 +39,7 @@ from pdserve_runtime.errors import FatalError
 from pdserve_runtime.process.host import die_with_parent
 from pdserve_runtime.process.logs import FORMAT_ENV
 
+_CAUSE_SECONDS = 5
 _STOP_SECONDS = 15
 _LAST_WORDS_SECONDS = 2
 _POLL_SECONDS = 0.1
@@ -206,6 +207,8 @@ async def _run(program: Program, *, may_end: bool = False) -> None:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # an engine's workers may outlive it
         await asyncio.wait([shown], timeout=_LAST_WORDS_SECONDS)
+    if not (program.port or may_end):  # an engine, whose sidecar may have a better cause to tell
+        await asyncio.sleep(_CAUSE_SECONDS)
     if process.returncode or not may_end:
         last = shown.result() if shown.done() else ""
         raise LocalError(f"{program.name} exited with code {process.returncode}: {last}")

@@ -45,7 +45,8 @@ def test_it_moves_the_reserved_block_of_every_tensor_and_no_other(pair):
         assert decode.status().cache.blocks == reserved == target.layout.blocks - 1
         before = target.read()
         result = pull(decode, offer(prefill))
-        assert result == {"incarnation": decode.status().cache.incarnation, "error": None}
+        incarnation = decode.status().cache.incarnation
+        assert result == {"incarnation": incarnation, "error": None, "unchecked": None}
         sent = source.read([reserved])
         for name, pieces in target.read().items():
             assert pieces[reserved].any() and (pieces[reserved] == sent[name]).all()

@@ -98,7 +98,8 @@ def test_an_install_for_one_namespace_has_nothing_cluster_wide():
 def test_the_objects_do_not_depend_on_what_helm_knows_of_the_cluster():
     """`helm template`, which Argo CD runs, can ask a cluster nothing."""
     for template in (REPO / "charts/pdserve/templates").iterdir():
-        assert not re.search(r"\.Capabilities|\blookup\b|\.Release\.Is", template.read_text())
+        actions = " ".join(re.findall(r"\{\{.*?\}\}", template.read_text(), re.DOTALL))
+        assert not re.search(r"\.Capabilities|\blookup\b|\.Release\.Is", actions)
     objects = list(yaml.safe_load_all(helm_template({}, "--kube-version=1.34.3").stdout))
     policies = set(map(name_of, of_kind(objects, "ValidatingAdmissionPolicy")))
     bindings = of_kind(objects, "ValidatingAdmissionPolicyBinding")
