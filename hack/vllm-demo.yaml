@@ -17,6 +17,7 @@ spec:
   prefill: &role
     replicas: 1
     gpus: 0
+    args: [--dtype=float32] # many CPUs only emulate bfloat16, at a fraction of the speed
     resources:
       requests: {cpu: 100m, memory: 2Gi}
     podTemplate:
