@@ -40,8 +40,6 @@ ADVICE = {
     "ModelNotFound": "Check `model.name`, `model.revision` and the volume. A gated model needs"
     " `model.tokenSecret`.",
     "UnsupportedModel": "Choose a model that the builtin engine runs, or `engine: vllm`.",
-    "InvalidModel": "The engine cannot load the model. Check the files, the image's version, and"
-    " whether the model needs `--trust-remote-code` in `args`. " + _CONSOLE,
     "InvalidCheckpoint": "Mend the file that is named or copy it again, or correct"
     " `speculative.model`.",
     "CacheTooLarge": "Lower or remove `cache.size`, or add memory. `pdserve render --explain`"
@@ -86,8 +84,6 @@ ADVICE = {
     "EngineExited": f"The engine restarts by itself. {_CONSOLE} {_SIDECAR}",
     "EngineFrozen": "The engine had work and did none, so its container is restarted. If that"
     " repeats, check the node's GPUs, and whether a CPU limit starves the pod. " + _CONSOLE,
-    "OutOfMemory": "The weights and the cache do not fit. Raise `gpus`, or lower `cache.size`,"
-    " `model.maxLength`, `maxSequences`, or `--gpu-memory-utilization` in `args`. " + _CONSOLE,
     "QuantizationOverridden": "The checkpoint's `quantization_config` wins over the spec. Make the"
     " two agree.",
     "UserMismatch": "Set `runAsUser` for the pod, not for one container.",

@@ -8,6 +8,7 @@ EVENT_STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
+ERROR_EVENT = b'data: {"error"'  # how an event that reports an error begins
 END_OF_STREAM = b"data: [DONE]\n\n"
 
 

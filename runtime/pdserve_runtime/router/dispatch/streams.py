@@ -4,11 +4,10 @@ from pdserve_runtime.router.legs import LostError, pod_error
 from pdserve_runtime.web.at_once import reschedule_error
 from pdserve_runtime.web.errors import HttpError
 from pdserve_runtime.web.resume import END_NOTE, ERROR_NOTE, OPAQUE_NOTE, Resume
-from pdserve_runtime.web.sse import END_OF_STREAM
+from pdserve_runtime.web.sse import END_OF_STREAM, ERROR_EVENT
 
 _CLOSING_NOTES = (END_NOTE, ERROR_NOTE)
 _LINES = 3  # each event has a note, a data line and an empty line
-_ERROR = b'data: {"error"'
 # A stream of the Responses API has no [DONE].
 _LAST_EVENTS = (
     END_OF_STREAM.strip(),
@@ -81,7 +80,7 @@ class PlainEvents:
         for event in events:
             if self._error or self.complete:
                 break
-            if event.startswith(_ERROR):
+            if event.startswith(ERROR_EVENT):
                 self._error = pod_error(500, event.removeprefix(b"data: "))
             elif error := reschedule_error(event):
                 self._error = error

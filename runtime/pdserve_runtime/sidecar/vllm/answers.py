@@ -6,6 +6,7 @@ import msgspec
 
 from pdserve_runtime.checkpoint.hashing import digest
 from pdserve_runtime.web.bodies import Json
+from pdserve_runtime.web.resume import Origin
 
 ABORTED = "abort"  # the finish_reason of an answer that a stopping engine has cut short
 # Generated text cannot match this pattern, because its quotes are escaped.
@@ -45,9 +46,7 @@ class Answer(msgspec.Struct):
     created: int = 0
     model: str = ""
     choices: list[_Choice] = []
-    prompt_token_ids: list[int] | None = (
-        None  # a chat has them here, and a completion in its choice
-    )
+    prompt_token_ids: list[int] | None = None  # a chat's; a completion has them in its choice
     usage: _Usage | None = None
     metrics: Timings | None = None
     kv_transfer_params: Json | None = None
@@ -65,6 +64,10 @@ class Answer(msgspec.Struct):
     def cached_tokens(self) -> int:
         details = self.usage and self.usage.prompt_tokens_details
         return (details and details.cached_tokens) or 0
+
+    def origin(self) -> Origin:
+        """From a stream's first chunk, what a pod that carries the stream on must keep."""
+        return Origin(self.id, self.created, self.model, tokens_digest(self.prompt), seeds=[])
 
     @property
     def was_aborted(self) -> bool:

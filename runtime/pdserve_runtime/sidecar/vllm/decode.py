@@ -27,7 +27,7 @@ from pdserve_runtime.sidecar.vllm.streams import Events, NotedEvents
 from pdserve_runtime.web.bodies import Json
 from pdserve_runtime.web.errors import HttpError
 from pdserve_runtime.web.handoff import TRANSFER_FIELD, TransferParams
-from pdserve_runtime.web.resume import ORIGIN_HEADER, PROMPT_TOKENS_HEADER, STREAM_LOST, Origin
+from pdserve_runtime.web.resume import ORIGIN_HEADER, PROMPT_TOKENS_HEADER, STREAM_LOST
 from pdserve_runtime.web.sse import EVENT_STREAM
 from pdserve_runtime.web.tracing import CHAT_ROUTE, TEXT_ROUTE
 
@@ -136,8 +136,9 @@ class Decode:
         events, headers = Events(hides_ids=hides_ids), {}
         if leg.with_notes:
             events = NotedEvents(leg.resumed, hides_ids=hides_ids, counts_text=leg.is_chat)
-            origin = Origin(first.id, first.created, first.model, tokens_digest(first.prompt), [])
-            headers[ORIGIN_HEADER] = (leg.resumed.origin if leg.resumed else origin).header()
+            headers[ORIGIN_HEADER] = (
+                leg.resumed.origin if leg.resumed else first.origin()
+            ).header()
         prompt_tokens = leg.resumed.prompt_tokens if leg.resumed else len(first.prompt)
         headers[PROMPT_TOKENS_HEADER] = str(prompt_tokens)
         return await pass_stream(leg.request, response, events, begun=begun, headers=headers)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pdserve_runtime.checkpoint.files import invalid
-from pdserve_runtime.contract import PodConfig
+from pdserve_runtime.contract import PodConfig, adapter_source
 from pdserve_runtime.contract.vllm import VllmSettings, agreed_flags
 from pdserve_runtime.sidecar.checkpoint import Checkpoint, Sources, override_source, visible_folder
 from pdserve_runtime.sidecar.processes import Process
@@ -30,7 +30,9 @@ class VllmCheckpoint(Checkpoint):
 
     def _sources(self) -> Sources:
         settings = self._settings
-        folders = {f"adapter {name}": folder for name, folder in settings.adapter_folders.items()}
+        folders = {
+            adapter_source(name): folder for name, folder in settings.adapter_folders.items()
+        }
         if settings.draft_folder:
             folders["draft weights"] = settings.draft_folder
         return Sources(

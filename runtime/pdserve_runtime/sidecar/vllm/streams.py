@@ -12,12 +12,11 @@ from pdserve_runtime.sidecar.proxy import BrokenStreamError
 from pdserve_runtime.sidecar.vllm.answers import ABORTED, without_token_ids
 from pdserve_runtime.sidecar.vllm.resume import Resumed
 from pdserve_runtime.web.resume import END_NOTE, OPAQUE_NOTE, TEXT_NOTE, note_start
-from pdserve_runtime.web.sse import END_OF_STREAM, event
+from pdserve_runtime.web.sse import END_OF_STREAM, ERROR_EVENT, event
 
 _ABORTED = b'"finish_reason":"%s"' % ABORTED.encode()
 # An aborted response claims to be completed. Only one with no token at all can be told apart.
 EMPTY_RESPONSE = b'"output_tokens":0,"output_tokens_details"'
-_ERROR = b'data: {"error"'
 _DONE = END_OF_STREAM.strip()
 _ROLE = b'"delta":{"role":"assistant","content":""}'
 _CLOSING = re.compile(rb'"finish_reason":"|"choices":\[\]')
@@ -66,7 +65,7 @@ class NotedEvents(Events):
     def _note(self, one: bytes) -> bytes:
         if one == _DONE or _CLOSING.search(one):
             return END_NOTE
-        if one.startswith(_ERROR):
+        if one.startswith(ERROR_EVENT):
             raise BrokenStreamError
         if _ROLE in one:
             return _NOTE
