@@ -6,16 +6,17 @@ import random
 import statistics
 import sys
 import tempfile
-import time
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 import aiohttp
 import uvloop
 
 from benchmarks.relaying import on_cores, split_cores
 from benchmarks.report import Row, report
+from benchmarks.turns import Clock, taking_turns
 from tests.support.checkpoints import write_checkpoint
 from tests.support.pods import ModelPod, Router, counted
 
@@ -23,92 +24,127 @@ BATCH, ROOM = 4, 16
 CROWD = 10 * ROOM
 PROMPT_TOKENS, ANSWER_TOKENS, PROMPTS = 1000, 250, 8
 LEASE_SECONDS = 1  # far less than a wait in the queue, as 30 s is for a real model
-ROUNDS, WARM_SECONDS, SECONDS = 5, 2, 5
+ROUNDS, WARM_SECONDS, SECONDS = 3, 3, 18
 FIELDS = {"max_tokens": ANSWER_TOKENS, "ignore_eos": True, "temperature": 0}
 
 Answers = list[tuple[list[int], str]]  # each prompt with its right text
 
 
-async def load(
-    decode: ModelPod, routers: list[Router], clients: int, answers: Answers
-) -> Counter[str]:
-    """Each client asks in a loop, and waits as `Retry-After` tells it to."""
-    found: Counter[str] = Counter()
-    right_at: list[float] = []
-    turns, before = itertools.cycle(answers), decode.status()
+class Deployment(NamedTuple):
+    prefill: ModelPod
+    decode: ModelPod
+    routers: list[Router]
 
-    async def client(http: aiohttp.ClientSession, number: int) -> None:
+
+class Clients:
+    """Each asks in a loop, and waits as `Retry-After` tells it to."""
+
+    def __init__(self, deployment: Deployment, count: int, answers: Answers) -> None:
+        self.deployment, self.count, self._answers = deployment, count, itertools.cycle(answers)
+        self.found: Counter[str] = Counter()
+        self.right_at: list[float] = []
+
+    async def ask(self, http: aiohttp.ClientSession, number: int, clock: Clock) -> None:
+        routers = self.deployment.routers
         url = f"{routers[number % len(routers)].url}/v1/completions"
-        await asyncio.sleep(number / clients)
+        await asyncio.sleep(number / self.count)
         while True:
-            prompt, text = next(turns)
+            prompt, text = next(self._answers)
             async with http.post(url, json={"prompt": prompt} | FIELDS) as response:
                 answer = await response.json()
             if response.status == 429:
-                found["refused"] += 1
+                self.found["refused"] += 1
                 await asyncio.sleep(float(response.headers["Retry-After"]))
             elif response.status == 200 and answer["choices"][0]["text"] == text:
-                right_at.append(time.monotonic())
+                self.right_at.append(clock())
             else:
-                found["wrong"] += 1
+                self.found["wrong"] += 1
 
+    def rate(self) -> float:
+        """Answers end a batch at a time, so the time is taken over whole batches."""
+        whole = (len(self.right_at) - 1) // BATCH * BATCH
+        return whole / (self.right_at[whole] - self.right_at[0])
+
+
+async def side_by_side(sides: list[Clients]) -> list[float]:
+    """Returns each side's right answers per second of its decode pod's turns."""
+    decodes = [side.deployment.decode for side in sides]
+    before = [decode.status() for decode in decodes]
     async with (
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
         asyncio.TaskGroup() as group,
     ):
-        tasks = [group.create_task(client(http, number)) for number in range(clients)]
-        await asyncio.sleep(WARM_SECONDS)
-        right_at.clear()
-        await asyncio.sleep(SECONDS)
+        async with taking_turns(decodes) as clocks:
+            tasks = [
+                group.create_task(side.ask(http, number, clock))
+                for side, clock in zip(sides, clocks, strict=True)
+                for number in range(side.count)
+            ]
+            await asyncio.sleep(WARM_SECONDS)
+            for side in sides:
+                side.right_at.clear()
+            await asyncio.sleep(SECONDS)
+            rates = [side.rate() for side in sides]
         # This is read before the clients leave, since a router then withdraws their leases.
-        found["computed twice"] = counted(decode, before).pulls_failed
+        for side, status in zip(sides, before, strict=True):
+            side.found["computed twice"] += counted(side.deployment.decode, status).pulls_failed
         for task in tasks:
             task.cancel()
-    # Answers end a batch at a time, so the time is taken over whole batches.
-    whole = (len(right_at) - 1) // BATCH * BATCH
-    return found + Counter(rate=whole / (right_at[whole] - right_at[0]))
+    return rates
 
 
-def measure(stack: ExitStack) -> list[Row]:
-    keep = stack.enter_context
-    model = write_checkpoint(
-        Path(keep(tempfile.TemporaryDirectory())), max_position_embeddings=2048
-    )
+def deploy(stack: ExitStack, model: Path, cores: set[int], *decode_flags: str) -> Deployment:
+    """Starts the decode pod on `cores`, and all else on the caller's."""
     flags = ["--threads=1", "--prefix-cache=false", f"--lease-seconds={LEASE_SECONDS}"]
 
     def pod(role: str, *args: str) -> ModelPod:
         sizes = {"max_sequences": BATCH, "cache": {"size_bytes": 64 << 20}}
-        return keep(ModelPod(model, role, args=[*flags, *args], **sizes))
+        return stack.enter_context(ModelPod(model, role, args=[*flags, *args], **sizes))
 
+    prefill = pod("prefill")
+    with on_cores(cores):
+        decode = pod("decode", *decode_flags)
+    routers = [stack.enter_context(Router(prefill, decode)) for _ in range(2)]
+    return Deployment(prefill, decode, [router.wait_ready() for router in routers])
+
+
+def measure(stack: ExitStack) -> list[Row]:
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    model = write_checkpoint(folder, max_position_embeddings=2048)
     # The decode pods take turns on a core of their own, as they would not share one with clients.
     decode_core, other_cores = split_cores()
-    keep(on_cores(other_cores))
-    prefill = pod("prefill")
-    with on_cores(decode_core):
-        bounded, deep = pod("decode", f"--max-waiting={ROOM - BATCH}"), pod("decode")
-    routers = {one: [keep(Router(prefill, one)) for _ in range(2)] for one in (bounded, deep)}
-    for router in itertools.chain(*routers.values()):
-        router.wait_ready()
+    stack.enter_context(on_cores(other_cores))
+    bounded = deploy(stack, model, decode_core, f"--max-waiting={ROOM - BATCH}")
+    deep = deploy(stack, model, decode_core)
     draw = random.Random(0)
     prompts = [draw.choices(range(256), k=PROMPT_TOKENS) for _ in range(PROMPTS)]
-    answers = [(one, routers[bounded][0].complete(one, **FIELDS)["text"]) for one in prompts]
+    answers = [(one, deep.routers[0].complete(one, **FIELDS)["text"]) for one in prompts]
 
-    cases = [(bounded, 2 * BATCH), (bounded, ROOM), (bounded, CROWD), (deep, CROWD)]
-    found: dict[tuple[ModelPod, int], list[Counter[str]]] = defaultdict(list)
-    for decode, clients in cases * ROUNDS:
-        found[decode, clients].append(uvloop.run(load(decode, routers[decode], clients, answers)))
-        decode.wait_idle()
-    rates = [statistics.median(one["rate"] for one in found[case]) for case in cases]
-    peak, (crowded, queued) = max(rates), rates[-2:]
-    totals = sum(itertools.chain(*found.values()), Counter())
+    # Each case runs beside the other deployment, whose clients just fill the room.
+    cases = [(bounded, 2 * BATCH, deep), (bounded, CROWD, deep), (deep, CROWD, bounded)]
+    totals: Counter[str] = Counter()
+    ratios: list[list[float]] = [[] for _ in cases]
+    usual_rates = []
+    for (tried, clients, other), found in [*zip(cases, ratios, strict=True)] * ROUNDS:
+        sides = [Clients(tried, clients, answers), Clients(other, ROOM, answers)]
+        rate, usual_rate = uvloop.run(side_by_side(sides))
+        found.append(rate / usual_rate)
+        usual_rates.append(usual_rate)
+        for side in sides:
+            totals += side.found
+            side.deployment.decode.wait_idle()
+    few, crowded, queued = map(statistics.median, ratios)
+    peak, usual_rate = max(1, few, crowded, queued), statistics.median(usual_rates)
+    expired = sum(one.prefill.status().counters.leases_expired for one in (bounded, deep))
     return [
-        Row("Right answers at the peak", peak, "/s"),
+        Row("Right answers at the peak", peak * usual_rate, "/s"),
         Row(f"{CROWD} clients and room for {ROOM}, over the peak", crowded / peak, at_least=0.9),
         Row("  requests refused", totals["refused"]),
         Row(f"{CROWD} clients that all queue, over the peak", queued / peak, at_least=0.9),
-        Row("  their wait, over the lease", CROWD / queued / LEASE_SECONDS),
+        Row("  their wait, over the lease", CROWD / (queued * usual_rate) / LEASE_SECONDS),
+        Row("Largest difference between rounds", max(max(one) - min(one) for one in ratios)),
         Row("Prompts computed twice", totals["computed twice"], at_most=0),
-        Row("Leases that expired", prefill.status().counters.leases_expired, at_most=0),
+        Row("Leases that expired", expired, at_most=0),
         Row("Wrong answers and errors", totals["wrong"], at_most=0),
     ]
 
