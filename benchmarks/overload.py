@@ -6,12 +6,14 @@ import random
 import statistics
 import sys
 import tempfile
+import time
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 import aiohttp
+import psutil
 import uvloop
 
 from benchmarks.relaying import on_cores, split_cores
@@ -43,13 +45,16 @@ class Clients:
         self.deployment, self.count, self._answers = deployment, count, itertools.cycle(answers)
         self.found: Counter[str] = Counter()
         self.right_at: list[float] = []
+        self.right_by_router = [0] * len(deployment.routers)
+        self.longest_wait = 0.0
 
     async def ask(self, http: aiohttp.ClientSession, number: int, clock: Clock) -> None:
-        routers = self.deployment.routers
-        url = f"{routers[number % len(routers)].url}/v1/completions"
+        router = number % len(self.deployment.routers)
+        url = f"{self.deployment.routers[router].url}/v1/completions"
         await asyncio.sleep(number / self.count)
         while True:
             prompt, text = next(self._answers)
+            sent = time.monotonic()
             async with http.post(url, json={"prompt": prompt} | FIELDS) as response:
                 answer = await response.json()
             if response.status == 429:
@@ -57,13 +62,19 @@ class Clients:
                 await asyncio.sleep(float(response.headers["Retry-After"]))
             elif response.status == 200 and answer["choices"][0]["text"] == text:
                 self.right_at.append(clock())
+                self.right_by_router[router] += 1
+                self.longest_wait = max(self.longest_wait, time.monotonic() - sent)
             else:
                 self.found["wrong"] += 1
 
-    def rate(self) -> float:
+    def rate(self, began: float, ended: float) -> float:
         """Answers end a batch at a time, so the time is taken over whole batches."""
-        whole = (len(self.right_at) - 1) // BATCH * BATCH
-        return whole / (self.right_at[whole] - self.right_at[0])
+        times = [at for at in self.right_at if at > began]
+        if (batches := (len(times) - 1) // BATCH) < 1:
+            return len(times) / (ended - began)
+        seconds = times[batches * BATCH] - times[0]
+        # The window's edges hold up to three batches. Any more time there is a stall, and counts.
+        return batches * BATCH / max(seconds, ended - began - 3 * seconds / batches)
 
 
 async def side_by_side(sides: list[Clients]) -> list[float]:
@@ -81,10 +92,9 @@ async def side_by_side(sides: list[Clients]) -> list[float]:
                 for number in range(side.count)
             ]
             await asyncio.sleep(WARM_SECONDS)
-            for side in sides:
-                side.right_at.clear()
+            began = [clock() for clock in clocks]
             await asyncio.sleep(SECONDS)
-            rates = [side.rate() for side in sides]
+            rates = [s.rate(at, clock()) for s, at, clock in zip(sides, began, clocks, strict=True)]
         # This is read before the clients leave, since a router then withdraws their leases.
         for side, status in zip(sides, before, strict=True):
             side.found["computed twice"] += counted(side.deployment.decode, status).pulls_failed
@@ -120,28 +130,38 @@ def measure(stack: ExitStack) -> list[Row]:
     prompts = [draw.choices(range(256), k=PROMPT_TOKENS) for _ in range(PROMPTS)]
     answers = [(one, deep.routers[0].complete(one, **FIELDS)["text"]) for one in prompts]
 
-    # Each case runs beside the other deployment, whose clients just fill the room.
+    # Each case runs beside the other deployment, which has the usual load of ROOM clients.
     cases = [(bounded, 2 * BATCH, deep), (bounded, CROWD, deep), (deep, CROWD, bounded)]
-    totals: Counter[str] = Counter()
     ratios: list[list[float]] = [[] for _ in cases]
-    usual_rates = []
+    usual_rates, busy_shares, all_clients = [], [], []
     for (tried, clients, other), found in [*zip(cases, ratios, strict=True)] * ROUNDS:
         sides = [Clients(tried, clients, answers), Clients(other, ROOM, answers)]
+        psutil.cpu_percent(percpu=True)
         rate, usual_rate = uvloop.run(side_by_side(sides))
+        percents = psutil.cpu_percent(percpu=True)
+        busy_shares.append(statistics.mean(percents[core] for core in other_cores) / 100)
         found.append(rate / usual_rate)
         usual_rates.append(usual_rate)
+        all_clients += sides
         for side in sides:
-            totals += side.found
             side.deployment.decode.wait_idle()
+
     few, crowded, queued = map(statistics.median, ratios)
-    peak, usual_rate = max(1, few, crowded, queued), statistics.median(usual_rates)
+    peak = max(1, few, crowded, queued)
+    totals = sum((one.found for one in all_clients), Counter())
+    by_router = [one.right_by_router for one in all_clients if one.found["refused"]]
+    served = [sum(counts) for counts in zip(*by_router, strict=True)]
+    longest_wait = max(one.longest_wait for one in all_clients)
     expired = sum(one.prefill.status().counters.leases_expired for one in (bounded, deep))
     return [
-        Row("Right answers at the peak", peak * usual_rate, "/s"),
+        Row("Right answers at the peak", peak * statistics.median(usual_rates), "/s"),
         Row(f"{CROWD} clients and room for {ROOM}, over the peak", crowded / peak, at_least=0.9),
         Row("  requests refused", totals["refused"]),
+        Row("  the smaller router's share of the answers", min(served) / sum(served)),
         Row(f"{CROWD} clients that all queue, over the peak", queued / peak, at_least=0.9),
-        Row("  their wait, over the lease", CROWD / (queued * usual_rate) / LEASE_SECONDS),
+        Row("  the longest wait for an answer, over the lease", longest_wait / LEASE_SECONDS),
+        # A crowd that used up this core would slow both sides, and the ratios would not show it.
+        Row("Highest use of the core of routers and prefill", max(busy_shares), at_most=0.9),
         Row("Largest difference between rounds", max(max(one) - min(one) for one in ratios)),
         Row("Prompts computed twice", totals["computed twice"], at_most=0),
         Row("Leases that expired", expired, at_most=0),

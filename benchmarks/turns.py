@@ -10,7 +10,7 @@ import psutil
 
 from tests.support.pods import Server
 
-_TURN_SECONDS = 0.05
+_TURN_SECONDS = 0.04  # two turns do not divide the routers' pause, so the two cannot lock in step
 
 Clock = Callable[[], float]
 

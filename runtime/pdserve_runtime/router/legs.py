@@ -139,5 +139,6 @@ async def _check(pod: Pod, answer: aiohttp.ClientResponse, loss: type[LegError])
         if answer.status == 401:  # the client's key is not at fault, so it must not get this
             raise PodKeyError(HttpError(503, "a model pod refuses this router's pod key"))
         if answer.status == 429:
+            pod.found_full()
             raise BusyError(error)
         raise RefusedError(error) if error.code in REFUSAL_CODES else loss(error)

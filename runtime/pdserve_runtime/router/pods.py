@@ -30,6 +30,7 @@ _POLL_SECONDS = 5
 _SILENCE_SECONDS = 10  # a pod that is silent for this long is dead: a lost node sends no reset
 _RETRY_SECONDS = 0.2
 FORGET_SECONDS = 60  # after this long, a name with no pods is taken to have been rolled away
+FULL_SECONDS = 0.1  # a pod found full is not asked again this soon, since each 429 costs it CPU
 GAP_SECONDS = 1  # requests wait this long for a decode pod once the last has stopped
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ class Pod:
         self.has_answered = self.is_silent = False
         self.in_flight = 0  # the sequences of this router's requests
         self.held = 0  # those of all routers, as of the pod's last answer
+        self._held_when_full, self._full_until = 0, -math.inf
         self.prefixes = RecentPrefixes()
         self.broken_links = BrokenLinks()  # of a decode pod
         self._legs: set[asyncio.Timeout] = set()
@@ -85,9 +87,15 @@ class Pod:
         return path in COMPLETION_ROUTES or path in self.abilities.routes
 
     def has_room_for(self, sequences: int) -> bool:
-        """Judges by this router's own requests. Other routers may have sent more."""
+        """Judges by this router's own requests, and just after a 429 by those of all routers."""
         capacity = self.status.capacity if self.status else None
-        return not (capacity and self.in_flight and self.in_flight + sequences > capacity)
+        reported = self._held_when_full if time.monotonic() < self._full_until else 0
+        taken = max(self.in_flight, reported)
+        return not (capacity and taken and taken + sequences > capacity)
+
+    def found_full(self) -> None:
+        """No answer ends the pause early, or a router with many places would keep them all."""
+        self._held_when_full, self._full_until = self.held, time.monotonic() + FULL_SECONDS
 
     @contextmanager
     def busy(self, sequences: int = 1) -> Iterator[None]:

@@ -132,7 +132,7 @@ class Retries:
     async def _fresh_route(self, pods: list[Pod]) -> Route:
         while True:
             # A new request is turned away here, before a prefill pod has worked on it for nothing.
-            is_new = not (self._reply.begun or self._deadline)
+            is_new = not (self._reply.begun or self._deadline or self._prefill_retry_due)
             roomy = [pod for pod in pods if not is_new or self._has_room(pod)]
             roomy = self._assignment.preferred(roomy)
             if route := choose_route(roomy, self._request.hashes, hand_off=self._hand_off):
