@@ -99,4 +99,9 @@ def test_past_its_capacity_a_decode_pod_has_requests_turned_away(pods, route):
     router = route(prefill, decode)
     with decode.switched("hold-stream"), router.full_queue(9, **secret("lemon")):
         assert router.counts() == {"rejections": 1}
+        decode.wait_status(lambda status: status.sequences == 9, "the pod to be full")
+        refusal = (other := route(prefill, decode)).post(**secret("lemon"))
+        assert refusal.status_code == 429
+        line = other.request_line(refusal.headers["X-Request-Id"])
+        assert "decode_pod" in line and "prefill_pod" not in line, "no prefill leg was sent"
     decode.wait_status(lambda status: not status.sequences, "the places to be given up")
